@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+PROTOS := $(wildcard proto/agent_rl_proto/v1/*.proto)
+protoc = $(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
+
+.PHONY: train test lint format proto
+
+# Train the default recipe. ARGS goes to the command: make train ARGS="--set seed=1"
+train: $(READY)
+	$(BIN)/agent-rl train $(ARGS)
+
+# ALL=1 adds the tests that need the network, an installer or ../shared/data.
+test: $(READY)
+	$(BIN)/pytest $(if $(ALL),,-m "not outside") $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && $(call protoc,$$fresh) && \
+		diff -r -x '*.proto' -x '__*' "$$fresh/agent_rl_proto/v1" proto/agent_rl_proto/v1 || \
+		{ echo "The generated stubs do not match the .proto files: run 'make proto'."; exit 1; }
+
+format: $(READY)
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+proto: $(READY)
+	$(call protoc,proto)
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "agent-rl needs Python 3.11 or newer: set PYTHON.")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,22 @@
+"""Errors that are told to the user in a sentence, with no traceback."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake in the user's input. The message names the file, line or key."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A "Did you mean" sentence to append to a message, or nothing if no name is close."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean '{close[0]}'?" if close else ""
+
+
+def describe(error: BaseException, file: str | None = None) -> str:
+    """The error's type and message, and the last line of `file` that led to it."""
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    place = f" ({file}, line {lines[-1]})" if lines else ""
+    return f"{type(error).__name__}: {error}".removesuffix(": ") + place

@@ -1,0 +1,57 @@
+"""Token sequences that share their prefixes."""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+from collections.abc import Iterable, Iterator
+
+
+class TokenChain:
+    """An immutable sequence of token ids: a parent sequence, then one more segment.
+
+    Every context of an episode extends an earlier one, so memory and storage grow with new tokens only.
+    """
+
+    __slots__ = ("digest", "parent", "segment", "size")
+
+    def __init__(self, segment: Iterable[int] = (), parent: TokenChain | None = None) -> None:
+        self.segment = tuple(segment)
+        self.parent = parent if parent is not None and parent.size else None
+        self.size: int = len(self.segment) + (self.parent.size if self.parent else 0)
+        earlier = self.parent.digest if self.parent else bytes(16)
+        self.digest: bytes = hashlib.blake2b(earlier + pack_ids(self.segment), digest_size=16).digest()
+
+    def extend(self, segment: Iterable[int]) -> TokenChain:
+        return TokenChain(segment, self)
+
+    def ids(self) -> list[int]:
+        return [token for link in reversed(list(self.links())) for token in link.segment]
+
+    def links(self, since: TokenChain | None = None) -> Iterator[TokenChain]:
+        """This link and its ancestors, last first, leaving out those that `since` has too."""
+        link: TokenChain | None = self
+        while link is not None:
+            while since is not None and since.size > link.size:
+                since = since.parent
+            if since is not None and since.digest == link.digest:
+                return
+            yield link
+            link = link.parent
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TokenChain) and (self.digest == other.digest or self.ids() == other.ids())
+
+    def __hash__(self) -> int:
+        return self.size
+
+    def __repr__(self) -> str:
+        return f"TokenChain({self.size} tokens)"
+
+
+def pack_ids(ids: tuple[int, ...]) -> bytes:
+    return struct.pack(f"<{len(ids)}I", *ids)
+
+
+def unpack_ids(data: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(data) // 4}I", data)

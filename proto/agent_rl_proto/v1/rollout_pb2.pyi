@@ -1,0 +1,94 @@
+from agent_rl_proto.v1 import records_pb2 as _records_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Group(_message.Message):
+    __slots__ = ("series", "number", "task", "size", "temperature", "script")
+    SERIES_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    SCRIPT_FIELD_NUMBER: _ClassVar[int]
+    series: str
+    number: int
+    task: _records_pb2.Task
+    size: int
+    temperature: float
+    script: _containers.RepeatedCompositeFieldContainer[_records_pb2.ToolCall]
+    def __init__(self, series: _Optional[str] = ..., number: _Optional[int] = ..., task: _Optional[_Union[_records_pb2.Task, _Mapping]] = ..., size: _Optional[int] = ..., temperature: _Optional[float] = ..., script: _Optional[_Iterable[_Union[_records_pb2.ToolCall, _Mapping]]] = ...) -> None: ...
+
+class SubmitRequest(_message.Message):
+    __slots__ = ("run_id", "groups")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    groups: _containers.RepeatedCompositeFieldContainer[Group]
+    def __init__(self, run_id: _Optional[str] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ...) -> None: ...
+
+class SubmitResponse(_message.Message):
+    __slots__ = ("group_ids",)
+    GROUP_IDS_FIELD_NUMBER: _ClassVar[int]
+    group_ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, group_ids: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class WatchRequest(_message.Message):
+    __slots__ = ("group_ids", "whole_episodes")
+    GROUP_IDS_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_EPISODES_FIELD_NUMBER: _ClassVar[int]
+    group_ids: _containers.RepeatedScalarFieldContainer[str]
+    whole_episodes: bool
+    def __init__(self, group_ids: _Optional[_Iterable[str]] = ..., whole_episodes: _Optional[bool] = ...) -> None: ...
+
+class WatchResponse(_message.Message):
+    __slots__ = ("episode_id", "group_id", "ending", "reason", "error", "scored", "episode_json")
+    EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
+    GROUP_ID_FIELD_NUMBER: _ClassVar[int]
+    ENDING_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    SCORED_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_JSON_FIELD_NUMBER: _ClassVar[int]
+    episode_id: str
+    group_id: str
+    ending: _records_pb2.Ending
+    reason: str
+    error: str
+    scored: bool
+    episode_json: str
+    def __init__(self, episode_id: _Optional[str] = ..., group_id: _Optional[str] = ..., ending: _Optional[_Union[_records_pb2.Ending, str]] = ..., reason: _Optional[str] = ..., error: _Optional[str] = ..., scored: _Optional[bool] = ..., episode_json: _Optional[str] = ...) -> None: ...
+
+class CancelRequest(_message.Message):
+    __slots__ = ("group_ids",)
+    GROUP_IDS_FIELD_NUMBER: _ClassVar[int]
+    group_ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, group_ids: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class CancelResponse(_message.Message):
+    __slots__ = ("cancelled",)
+    CANCELLED_FIELD_NUMBER: _ClassVar[int]
+    cancelled: int
+    def __init__(self, cancelled: _Optional[int] = ...) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StatusResponse(_message.Message):
+    __slots__ = ("run_id", "pending", "running", "ended", "dropped_writes")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    PENDING_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_WRITES_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    pending: int
+    running: int
+    ended: int
+    dropped_writes: int
+    def __init__(self, run_id: _Optional[str] = ..., pending: _Optional[int] = ..., running: _Optional[int] = ..., ended: _Optional[int] = ..., dropped_writes: _Optional[int] = ...) -> None: ...
