@@ -1,0 +1,44 @@
+"""Splits English text into sentences."""
+
+import itertools
+import re
+
+_PARAGRAPH_BREAK = re.compile(r"\n\s*\n")
+_OPENING_MARKS = "\"'([\N{LEFT DOUBLE QUOTATION MARK}\N{LEFT SINGLE QUOTATION MARK}"
+_CLOSING_MARKS = "\"')]\N{RIGHT DOUBLE QUOTATION MARK}\N{RIGHT SINGLE QUOTATION MARK}"
+# "J.", "U.S.", "Ph.D.", "J.-P."
+_INITIALS = re.compile(r"[^\W\d]\.|(?:[^\W\d]{1,2}\.-?){2,}")
+_ALWAYS_CONTINUED = re.compile(r"(?:mrs?|ms|dr|prof|rev|hon|gen|col|capt|lt|sgt|gov|sen|mt|vs?|cf|e\.g|i\.e)\.", re.I)
+_MAY_END_A_SENTENCE = re.compile(r"(?:st|ft|jr|sr|inc|ltd|co|corp|bros|dept|univ|ave|etc|al)\.", re.I)
+_BEFORE_A_NUMBER = re.compile(
+    r"(?:nos?|vol|pp|ch|fig|op|ca|approx|est|jan|feb|mar|apr|jun|jul|aug|sept?|oct|nov|dec)\.", re.I
+)
+_SENTENCE_OPENER = re.compile(r"(?:The|This|These|There|It|Its|He|His|She|Her|They|Their|We|In|After|However),?")
+
+
+def split_sentences(text: str) -> list[str]:
+    """The text's sentences, each on one line. In doubt, two sentences stay together."""
+    sentences = []
+    for paragraph in _PARAGRAPH_BREAK.split(text):
+        words = paragraph.split()
+        has_capitals = not paragraph.islower()
+        start = 0
+        for end, (word, following) in enumerate(itertools.pairwise(words), 1):
+            if _ends_sentence(word.lstrip(_OPENING_MARKS), following.lstrip(_OPENING_MARKS), has_capitals):
+                sentences.append(" ".join(words[start:end]))
+                start = end
+        if words:
+            sentences.append(" ".join(words[start:]))
+    return sentences
+
+
+def _ends_sentence(word: str, following: str, has_capitals: bool) -> bool:
+    if not word.rstrip(_CLOSING_MARKS).endswith((".", "!", "?")):
+        return False
+    if (has_capitals and following[:1].islower()) or _ALWAYS_CONTINUED.fullmatch(word):
+        return False
+    if _BEFORE_A_NUMBER.fullmatch(word):
+        return not following[:1].isdigit()
+    if _INITIALS.fullmatch(word) or _MAY_END_A_SENTENCE.fullmatch(word):
+        return bool(_SENTENCE_OPENER.fullmatch(following))
+    return True
