@@ -1,0 +1,74 @@
+"""All of a run's tools behind one client, wherever they are served."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from agent_rl_proto.records import Ending, Task, ToolCall
+from agent_rl_tools.client import ServiceClient
+from agent_rl_tools.connection import Connection
+from agent_rl_tools.embedded import EmbeddedServer
+from agent_rl_tools.instance import Instance, open_instance
+from agent_rl_tools.results import Image, ToolResult
+from agent_rl_tools.settings import ToolSettings
+from agent_rl_tools.sources import refuse_repeated_names, sort_sources
+
+__all__ = ["Image", "Session", "ToolResult", "Toolbox", "open_toolbox"]
+
+
+class Session:
+    """One episode's use of the tools. Its methods raise ToolUnavailable when infrastructure breaks."""
+
+    def __init__(self, services: Mapping[str, ServiceClient], instances: Mapping[ServiceClient, Instance]) -> None:
+        self._services = services
+        self._instances = instances
+        self.first_observations = [instance.first_observation for instance in instances.values()]
+
+    async def call(self, call: ToolCall) -> ToolResult:
+        """Run a call to a known tool. Calls may overlap; those on one instance go in the order they were started."""
+        service = self._services[call.name]
+        return await self._instances.get(service, service).call(call)
+
+    async def score(self, ending: Ending, final_text: str | None) -> dict[str, float]:
+        """The stateful services' final rewards. Those that share a name are summed."""
+        rewards: dict[str, float] = {}
+        for instance in self._instances.values():
+            for name, value in (await instance.score(ending, final_text)).items():
+                rewards[name] = rewards.get(name, 0.0) + value
+        return rewards
+
+
+class Toolbox:
+    def __init__(self, services: Sequence[ServiceClient]) -> None:
+        refuse_repeated_names((tool.name, service.source) for service in services for tool in service.tools)
+        self._service_by_tool = {tool.name: service for service in services for tool in service.tools}
+        self._stateful_services = [service for service in services if service.stateful]
+        self.tools = tuple(tool for service in services for tool in service.tools)
+        self.stateful = bool(self._stateful_services)
+
+    @asynccontextmanager
+    async def session(self, episode_id: str, task: Task, seed: int) -> AsyncIterator[Session]:
+        """Hold an instance on each stateful service for the length of an episode."""
+        async with AsyncExitStack() as stack:
+            instances = {
+                service: await stack.enter_async_context(open_instance(service, episode_id, task, seed))
+                for service in self._stateful_services
+            }
+            yield Session(self._service_by_tool, instances)
+
+
+@asynccontextmanager
+async def open_toolbox(settings: ToolSettings) -> AsyncIterator[Toolbox]:
+    """Start or connect to everything in `use`. Raises UserError if something there cannot be used."""
+    sources = sort_sources(settings.use)
+    services = []
+    async with AsyncExitStack() as stack:
+        if sources.local:
+            embedded = EmbeddedServer(settings)
+            stack.push_async_callback(embedded.close)
+            await embedded.start()
+            services.append(await ServiceClient.describe(", ".join(sources.local), embedded, settings))
+        for address in sources.addresses:
+            connection = Connection(address, settings.timeout_s)
+            stack.push_async_callback(connection.close)
+            services.append(await ServiceClient.describe(f"grpc://{address}", connection, settings))
+        yield Toolbox(services)
