@@ -46,7 +46,9 @@ def read_json_records(path: Path) -> Iterator[tuple[str, Any]]:
         except json.JSONDecodeError as error:
             # A record that is cut short is only noticed on the next line, so name both.
             found = f"line {error.lineno}, " if error.lineno != line else ""
-            raise UserError(f"{path}, line {line}: not valid JSON ({error.msg}: {found}column {error.colno}).") from None
+            raise UserError(
+                f"{path}, line {line}: not valid JSON ({error.msg}: {found}column {error.colno})."
+            ) from None
         except RecursionError:
             raise UserError(f"{path}, line {line}: nested too deeply.") from None
         except ValueError as error:

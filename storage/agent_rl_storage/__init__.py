@@ -1,0 +1,5 @@
+"""The SQL replay store."""
+
+from agent_rl_storage.store import ReplayStore
+
+__all__ = ["ReplayStore"]

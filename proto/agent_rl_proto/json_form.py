@@ -1,0 +1,92 @@
+"""Records as JSON. An episode extends an OpenAI fine-tuning line."""
+
+from dataclasses import asdict
+from typing import Any
+
+from agent_rl_proto.records import Episode, Message, Task, ToolCall, ToolSpec, Turn
+from agent_rl_proto.tokens import TokenChain
+
+FORMAT_VERSION = 1
+
+
+def episode_to_json(episode: Episode) -> dict[str, Any]:
+    turns = {}
+    previous = TokenChain()
+    for turn in episode.turns:
+        turns[turn.message_index] = _turn_to_json(turn, previous)
+        previous = turn.sequence
+    return {
+        "format_version": FORMAT_VERSION,
+        "id": episode.id,
+        "group": episode.group,
+        "index": episode.index,
+        "source": episode.source,
+        "task": task_to_json(episode.task),
+        "messages": [message_to_json(message) for message in episode.messages],
+        "tools": [tool_to_json(tool) for tool in episode.tools],
+        "turns": [
+            turns.get(index, {"sampled": False, "reward": 0.0})
+            for index, message in enumerate(episode.messages)
+            if message.role == "assistant"
+        ],
+        "answer": episode.answer,
+        "ending": episode.ending,
+        "reason": episode.reason,
+        "error": episode.error,
+        "reward": episode.reward,
+        "rewards": [asdict(reward) for reward in episode.rewards],
+        "success": episode.success,
+        "tokenizer": episode.tokenizer,
+        "sampling": episode.sampling,
+    }
+
+
+def _turn_to_json(turn: Turn, previous: TokenChain) -> dict[str, Any]:
+    added = [token for link in reversed(list(turn.context.links(since=previous))) for token in link.segment]
+    return {
+        "sampled": True,
+        "reward": turn.reward,
+        "state": turn.state,
+        "agent": turn.agent,
+        "text": turn.text,
+        "context": {"kept": turn.context.size - len(added), "added": added},
+        "token_ids": list(turn.token_ids),
+        "logprobs": None if turn.logprobs is None else list(turn.logprobs),
+        "version": min((version for version, _ in turn.versions), default=None),
+        "versions": [list(span) for span in turn.versions],
+        "finish": turn.finish,
+        "calls": [{"status": c.status, "seconds": c.seconds, "cut_tokens": c.cut_tokens} for c in turn.calls],
+        "extras": turn.extras,
+    }
+
+
+def tool_to_json(tool: ToolSpec) -> dict[str, Any]:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function}
+
+
+def message_to_json(message: Message) -> dict[str, Any]:
+    value: dict[str, Any] = {"role": message.role, "content": message.content}
+    if message.tool_calls:
+        value["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in message.tool_calls
+        ]
+    if message.tool_call_id is not None:
+        value["tool_call_id"] = message.tool_call_id
+    return value
+
+
+def message_from_json(value: dict[str, Any]) -> Message:
+    calls = tuple(ToolCall(id=call["id"], **call["function"]) for call in value.get("tool_calls", ()))
+    return Message(value["role"], value["content"], calls, value.get("tool_call_id"))
+
+
+def task_to_json(task: Task) -> dict[str, Any]:
+    prompt = [message_to_json(message) for message in task.prompt] if isinstance(task.prompt, tuple) else task.prompt
+    return {"id": task.id, "prompt": prompt, "answers": list(task.answers), "data": task.data}
+
+
+def task_from_json(value: dict[str, Any]) -> Task:
+    prompt = tuple(map(message_from_json, value["prompt"])) if isinstance(value["prompt"], list) else value["prompt"]
+    return Task(id=value["id"], prompt=prompt, answers=tuple(value["answers"]), data=value["data"])

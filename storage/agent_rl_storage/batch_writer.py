@@ -1,0 +1,45 @@
+"""Commits the turns of many concurrent episodes in few transactions."""
+
+import asyncio
+
+from agent_rl_storage.database import Database
+from agent_rl_storage.writing import EpisodeUpdate, write_episodes
+
+
+class BatchWriter:
+    """Whatever arrives during one commit goes into the next.
+
+    An episode waits for its own write and keeps its place meanwhile, so a slow store pauses admission
+    and the queue is never longer than the number of episodes in flight.
+    """
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._waiting: list[tuple[EpisodeUpdate, asyncio.Future[bool]]] = []
+        self._committing: asyncio.Task[None] | None = None
+        self.dropped_writes = 0
+
+    async def write(self, update: EpisodeUpdate) -> bool:
+        """Return once the update is committed, or with False if its attempt no longer holds the episode."""
+        done = asyncio.get_running_loop().create_future()
+        self._waiting.append((update, done))
+        if self._committing is None or self._committing.done():
+            self._committing = asyncio.create_task(self._commit_waiting())
+        return await asyncio.shield(done)
+
+    async def flush(self) -> None:
+        if self._committing is not None:
+            await self._committing
+
+    async def _commit_waiting(self) -> None:
+        while self._waiting:
+            batch, self._waiting = self._waiting, []
+            try:
+                accepted = await asyncio.to_thread(write_episodes, self._database, [update for update, _ in batch])
+            except Exception as error:
+                for _, done in batch:
+                    done.set_exception(error)
+            else:
+                self.dropped_writes += accepted.count(False)
+                for (_, done), is_accepted in zip(batch, accepted, strict=True):
+                    done.set_result(is_accepted)

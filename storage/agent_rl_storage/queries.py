@@ -1,0 +1,71 @@
+"""The questions that the rollout service and the learner ask of a store."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from agent_rl_proto.records import Ending, Episode
+from agent_rl_storage import tables
+from agent_rl_storage.database import Database, in_batches
+from agent_rl_storage.reading import load_episodes
+
+_episodes = tables.episodes.c
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How an episode stands, without its turns."""
+
+    episode_id: str
+    group_id: str
+    ending: Ending | None
+    reason: str | None
+    error: str | None
+    total_reward: float | None
+    success: bool | None
+
+    @classmethod
+    def of(cls, episode: Episode) -> "Outcome":
+        return cls(
+            episode.id,
+            episode.group,
+            episode.ending,
+            episode.reason,
+            episode.error,
+            episode.total_reward,
+            episode.success,
+        )
+
+
+def outcomes(database: Database, group_ids: Sequence[str]) -> list[Outcome]:
+    query = sa.select(_episodes["id", "group_id", "ending", "reason", "error", "total_reward", "success"])
+    with database.reading() as connection:
+        return [
+            Outcome(row.id, row.group_id, row.ending and Ending(row.ending), *row[3:])
+            for batch in in_batches(group_ids)
+            for row in connection.execute(query.where(_episodes.group_id.in_(batch)).order_by(_episodes.serial))
+        ]
+
+
+def episodes_by_group(database: Database, group_ids: Sequence[str]) -> list[list[Episode]]:
+    """The groups' episodes, in an order that does not depend on which ended first."""
+    ids = [outcome.episode_id for outcome in outcomes(database, group_ids)]
+    groups: dict[str, list[Episode]] = {group_id: [] for group_id in group_ids}
+    with database.reading() as connection:
+        for episode in load_episodes(connection, ids):
+            groups[episode.group].append(episode)
+    return list(groups.values())
+
+
+def count_ended(database: Database, run_id: str) -> int:
+    query = sa.select(sa.func.count()).where(_episodes.run_id == run_id, _episodes.ending.is_not(None))
+    with database.reading() as connection:
+        return connection.execute(query).scalar_one()
+
+
+def newest_version(database: Database, run_id: str) -> int:
+    """The latest policy version that sampled any of a run's turns, or 0."""
+    query = sa.select(sa.func.max(tables.turns.c.newest_version)).join(tables.episodes)
+    with database.reading() as connection:
+        return connection.scalar(query.where(_episodes.run_id == run_id)) or 0

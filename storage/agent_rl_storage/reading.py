@@ -1,0 +1,138 @@
+"""Turns rows back into episodes, with a fixed number of queries for each batch of them."""
+
+import json
+import struct
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from agent_rl_proto.json_form import task_from_json
+from agent_rl_proto.records import (
+    CallOutcome,
+    CallStatus,
+    Ending,
+    Episode,
+    Group,
+    Message,
+    Reward,
+    Source,
+    ToolCall,
+    ToolSpec,
+    Turn,
+)
+from agent_rl_proto.tokens import TokenChain, unpack_ids
+from agent_rl_storage import tables
+from agent_rl_storage.database import in_batches
+
+
+def load_groups(connection: sa.Connection, ids: Sequence[str]) -> dict[str, Group]:
+    columns, tasks = tables.groups.c, tables.tasks.c
+    query = sa.select(
+        columns.id.label("group_id"), columns["series", "number", "size", "temperature", "script"], tasks
+    ).join_from(tables.groups, tables.tasks)
+    return {
+        row.group_id: Group(
+            series=row.series,
+            number=row.number,
+            task=task_from_json(row._asdict()),
+            size=row.size,
+            temperature=row.temperature,
+            script=tuple(ToolCall(**call) for call in row.script),
+        )
+        for batch in in_batches(ids)
+        for row in connection.execute(query.where(columns.id.in_(batch)))
+    }
+
+
+def load_episodes(connection: sa.Connection, ids: Sequence[str]) -> list[Episode]:
+    """The episodes with these ids. Each batch comes in the order of submission."""
+    return [episode for batch in in_batches(ids) for episode in _load_batch(connection, batch)]
+
+
+def _load_batch(connection: sa.Connection, ids: Sequence[str]) -> list[Episode]:
+    query = sa.select(tables.episodes, tables.contents.c.text).outerjoin(tables.contents)
+    rows = connection.execute(query.where(tables.episodes.c.id.in_(ids)).order_by(tables.episodes.c.serial)).all()
+    groups = load_groups(connection, list({row.group_id for row in rows}))
+    episodes = {row.id: _episode(row, groups[row.group_id]) for row in rows}
+
+    def parts(table: sa.Table, *, with_text: bool = False) -> Sequence[Any]:
+        select = sa.select(table, tables.contents.c.text).join(tables.contents) if with_text else table.select()
+        return connection.execute(select.where(table.c.episode_id.in_(ids)).order_by(*table.primary_key)).all()
+
+    for row in parts(tables.messages, with_text=True):
+        calls = tuple(ToolCall(**call) for call in row.example_calls or ())
+        episodes[row.episode_id].messages.append(Message(row.role, row.text, calls, row.tool_call_id))
+    chains = _load_chains(connection, ids)
+    for row in parts(tables.turns, with_text=True):
+        episodes[row.episode_id].turns.append(_turn(row, chains[row.segment_hash]))
+    for row in parts(tables.tool_calls):
+        _attach_call(episodes[row.episode_id], row)
+    for row in parts(tables.rewards):
+        reward = Reward(name=row.name, value=row.value, scorer=row.scorer, turn=row.turn)
+        episodes[row.episode_id].rewards.append(reward)
+    return list(episodes.values())
+
+
+def _episode(row: Any, group: Group) -> Episode:
+    return Episode(
+        id=row.id,
+        group=row.group_id,
+        index=row.member,
+        task=group.task,
+        source=Source(row.source),
+        tokenizer=row.tokenizer,
+        sampling=row.sampling or {},
+        tools=tuple(ToolSpec(**tool) for tool in json.loads(row.text or "[]")),
+        answer=row.answer,
+        ending=Ending(row.ending) if row.ending else None,
+        reason=row.reason,
+        error=row.error,
+        reward=row.reward,
+        success=row.success,
+    )
+
+
+def _turn(row: Any, sequence: TokenChain) -> Turn:
+    return Turn(
+        message_index=row.message_position,
+        text=row.text,
+        context=sequence.parent or TokenChain(),
+        token_ids=sequence.segment,
+        logprobs=None if row.logprobs is None else struct.unpack(f"<{row.sampled_tokens}d", row.logprobs),
+        versions=tuple((version, count) for version, count in row.versions),
+        finish=row.finish,
+        reward=row.reward,
+        state=row.state,
+        agent=row.agent,
+        extras=row.extras,
+    )
+
+
+def _attach_call(episode: Episode, row: Any) -> None:
+    call = ToolCall(id=row.id, name=row.name, arguments=row.arguments)
+    turn = episode.turns[row.turn]
+    outcome = CallOutcome(call=call, status=CallStatus(row.status), seconds=row.seconds, cut_tokens=row.cut_tokens)
+    turn.calls.append(outcome)
+    message = episode.messages[turn.message_index]
+    episode.messages[turn.message_index] = replace(message, tool_calls=(*message.tool_calls, call))
+
+
+def _load_chains(connection: sa.Connection, episode_ids: Sequence[str]) -> dict[str, TokenChain]:
+    """Every segment that these episodes' turns reach, by hash."""
+    segments, turns = tables.segments.c, tables.turns.c
+    reached = sa.select(turns.segment_hash.label("hash")).where(turns.episode_id.in_(episode_ids)).cte(recursive=True)
+    reached = reached.union(sa.select(segments.parent_hash).join(reached, segments.hash == reached.c.hash))
+    query = tables.segments.select().join(reached, segments.hash == reached.c.hash)
+    rows = {row.hash: row for row in connection.execute(query)}
+    chains: dict[str, TokenChain] = {}
+    for key in rows:
+        unbuilt = []
+        while key is not None and key not in chains:
+            unbuilt.append(rows[key])
+            key = rows[key].parent_hash
+        for row in reversed(unbuilt):
+            parent = chains[row.parent_hash] if row.parent_hash else None
+            chains[row.hash] = TokenChain(unpack_ids(row.token_ids), parent)
+    return chains

@@ -1,0 +1,95 @@
+"""The public way to read a replay store."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import sqlalchemy as sa
+
+from agent_rl_proto.errors import UserError
+from agent_rl_proto.records import CallStatus, Ending, Episode
+from agent_rl_storage import tables
+from agent_rl_storage.database import Database
+from agent_rl_storage.reading import load_episodes
+
+STORE_FILE = "replay.db"
+_PAGE = 200
+_episodes = tables.episodes.c
+_ended = _episodes.ending.is_not(None)
+
+
+class ReplayStore:
+    """Reads the store at a path, in a run's folder, or at a SQLAlchemy URL. It may be in use by a live run."""
+
+    def __init__(self, location: str | Path) -> None:
+        self._database = Database(Path(location) / STORE_FILE if Path(location).is_dir() else location)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._database.close()
+
+    def episode(self, episode_id: str) -> Episode:
+        with self._database.reading() as connection:
+            found = load_episodes(connection, [episode_id])
+        if not found:
+            raise UserError(f"{self._database.name} has no episode '{episode_id}'.")
+        return found[0]
+
+    def episodes(self) -> Iterator[Episode]:
+        """Every episode that has ended, oldest first, read a page at a time."""
+        query = sa.select(_episodes.serial, _episodes.id).where(_ended).order_by(_episodes.serial).limit(_PAGE)
+        last = -1
+        while True:
+            with self._database.reading() as connection:
+                rows = connection.execute(query.where(_episodes.serial > last)).all()
+                page = load_episodes(connection, [row.id for row in rows])
+            if not page:
+                return
+            yield from page
+            last = rows[-1].serial
+
+    def sql(self, query: str) -> list[dict[str, Any]]:
+        """The rows of a read-only query. A repeated column name gets a number: `id`, `id_2`."""
+        columns, rows = self._database.query(query)
+        names = [
+            name if name not in columns[:i] else f"{name}_{columns[: i + 1].count(name)}"
+            for i, name in enumerate(columns)
+        ]
+        return [dict(zip(names, row, strict=True)) for row in rows]
+
+    def stats(self) -> dict[str, Any]:
+        """Counts over the episodes that have ended. `reward_sum` includes the turns' own rewards."""
+        count, calls = sa.func.count, tables.tool_calls.c
+        totals = [
+            sa.select(
+                count().label("episodes"),
+                count(sa.distinct(_episodes.group_id)).label("groups"),
+                count().filter(_episodes.success).label("successes"),
+                count().filter(_episodes.ending == Ending.FAILED).label("failed"),
+                count().filter(_episodes.ending != Ending.FAILED, _episodes.reward.is_(None)).label("unscored"),
+                sa.func.coalesce(sa.func.sum(_episodes.total_reward), 0.0).label("reward_sum"),
+            ),
+            sa.select(
+                count().label("turns"),
+                sa.func.coalesce(sa.func.sum(tables.turns.c.sampled_tokens), 0).label("turn_tokens"),
+            ).join_from(tables.turns, tables.episodes),
+            sa.select(
+                count().label("tool_calls"),
+                count().filter(calls.status == CallStatus.MALFORMED).label("malformed_calls"),
+                count().filter(calls.cut_tokens > 0).label("cut_observations"),
+            ).join_from(tables.tool_calls, tables.episodes),
+        ]
+        stats: dict[str, Any] = {}
+        with self._database.reading() as connection:
+            for query in totals:
+                stats |= connection.execute(query.where(_ended)).one()._asdict()
+            stats["unfinished"] = connection.scalar(sa.select(count()).where(~_ended))
+            for name in ("source", "ending", "reason"):
+                tally = sa.select(_episodes[name], count()).where(_ended).group_by(_episodes[name])
+                stats[f"by_{name}"] = {row[0]: row[1] for row in connection.execute(tally)}
+        return stats

@@ -1,0 +1,126 @@
+"""Episodes as a queue of work: submitted as pending rows, then claimed by workers for a limited time."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from agent_rl_proto.errors import UserError
+from agent_rl_proto.json_form import task_to_json
+from agent_rl_proto.records import Ending, Episode, Group, Source
+from agent_rl_storage import tables
+from agent_rl_storage.database import Database, in_batches, insert
+from agent_rl_storage.reading import load_episodes, load_groups
+from agent_rl_storage.writing import json_hash
+
+_episodes = tables.episodes.c
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The right to play an episode on from its last stored turn."""
+
+    group: Group
+    episode: Episode
+    attempt: int
+
+
+@dataclass(frozen=True)
+class QueueStatus:
+    pending: int
+    running: int
+
+
+class WorkQueue:
+    """The episodes of one run."""
+
+    def __init__(self, database: Database, run_id: str) -> None:
+        self.database = database
+        self.run_id = run_id
+        self._unfinished = sa.and_(_episodes.run_id == run_id, _episodes.ending.is_(None))
+
+    def register(self, settings: dict[str, Any]) -> None:
+        """Record the run and its resolved settings."""
+        with self.database.writing() as connection:
+            row = {"id": self.run_id, "settings": settings, "created_at": time.time()}
+            insert(connection, tables.runs, [row], update=["settings"])
+
+    def submit(self, groups: Sequence[Group]) -> list[str]:
+        """Store the groups and their pending episodes in one transaction, unless they are there already."""
+        task_rows, group_rows, episode_rows = [], [], []
+        for group in groups:
+            group_id, task = group.id_in(self.run_id), task_to_json(group.task)
+            task_hash = json_hash(task)
+            task_rows.append({"hash": task_hash, **task})
+            group_rows.append(
+                {
+                    "id": group_id,
+                    "run_id": self.run_id,
+                    "series": group.series,
+                    "number": group.number,
+                    "task_hash": task_hash,
+                    "size": group.size,
+                    "temperature": group.temperature,
+                    "script": [asdict(call) for call in group.script],
+                }
+            )
+            source = Source.DEMONSTRATION if group.script else Source.SAMPLED
+            shared = {"run_id": self.run_id, "group_id": group_id, "source": source}
+            episode_rows += [{"id": f"{group_id}.{index}", "member": index, **shared} for index in range(group.size)]
+        ids = [group.id_in(self.run_id) for group in groups]
+        with self.database.writing() as connection:
+            insert(connection, tables.tasks, task_rows)
+            insert(connection, tables.groups, group_rows)
+            stored = {
+                row.id: row._asdict()
+                for batch in in_batches(ids)
+                for row in connection.execute(tables.groups.select().where(tables.groups.c.id.in_(batch)))
+            }
+            for row in group_rows:
+                if stored[row["id"]] != row:
+                    raise UserError(f"Group {row['id']} was submitted before with another task or other settings.")
+            insert(connection, tables.episodes, episode_rows)
+        return ids
+
+    def claim(self, owner: str, limit: int, lease_s: float) -> list[Claim]:
+        """Take the oldest episodes that nobody holds, including those whose claim has expired."""
+        now = time.time()
+        free = sa.select(_episodes.serial).where(self._unfinished, _episodes.claim_expires_at < now)
+        oldest = free.order_by(_episodes.serial).limit(limit).with_for_update(skip_locked=True)
+        take = (
+            tables.episodes.update()
+            .where(_episodes.serial.in_(oldest))
+            .values(owner=owner, claim_expires_at=now + lease_s, attempt=_episodes.attempt + 1)
+        )
+        with self.database.writing() as connection:
+            attempts = {
+                row.id: row.attempt for row in connection.execute(take.returning(_episodes.id, _episodes.attempt))
+            }
+            episodes = load_episodes(connection, list(attempts))
+            groups = load_groups(connection, list({episode.group for episode in episodes}))
+        return [Claim(groups[episode.group], episode, attempts[episode.id]) for episode in episodes]
+
+    def renew(self, owner: str, lease_s: float) -> None:
+        self._update(_episodes.owner == owner, claim_expires_at=time.time() + lease_s)
+
+    def release(self, owner: str | None = None) -> None:
+        """Free one worker's claims, or everyone's, without waiting for them to expire."""
+        self._update(sa.true() if owner is None else _episodes.owner == owner, owner=None, claim_expires_at=0)
+
+    def cancel(self, group_ids: Sequence[str] | None = None) -> list[str]:
+        """End the unfinished episodes of some groups, or of all, as failed. Returns their ids."""
+        which = sa.true() if group_ids is None else _episodes.group_id.in_(group_ids)
+        return self._update(which, ending=Ending.FAILED, reason="cancelled", ended_at=time.time())
+
+    def status(self) -> QueueStatus:
+        held = _episodes.claim_expires_at >= time.time()
+        counts = sa.select(sa.func.count().filter(~held), sa.func.count().filter(held)).where(self._unfinished)
+        with self.database.reading() as connection:
+            return QueueStatus(*connection.execute(counts).one())
+
+    def _update(self, which: sa.ColumnElement[bool], **values: Any) -> list[str]:
+        statement = tables.episodes.update().where(self._unfinished, which).values(**values)
+        with self.database.writing() as connection:
+            return list(connection.scalars(statement.returning(_episodes.id)))

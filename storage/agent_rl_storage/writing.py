@@ -1,0 +1,172 @@
+"""Turns episodes into rows."""
+
+import hashlib
+import json
+import struct
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from agent_rl_proto.records import Episode
+from agent_rl_proto.tokens import TokenChain, pack_ids
+from agent_rl_storage import tables
+from agent_rl_storage.database import Database, Row, in_batches, insert
+
+# Rows never change once written, except for these columns, which wait for tool results and scores.
+_LATE_COLUMNS = {tables.turns: ["reward", "extras"], tables.tool_calls: ["status", "seconds", "cut_tokens"]}
+
+
+@dataclass(frozen=True)
+class EpisodeUpdate:
+    """An episode as it stands now. Its earlier turns and messages are known to be stored."""
+
+    episode: Episode
+    attempt: int
+    from_turn: int = 0
+    from_message: int = 0
+
+
+def write_episodes(database: Database, updates: Sequence[EpisodeUpdate]) -> list[bool]:
+    """Commit updates in one transaction. One from an old attempt, or for an ended episode, is dropped: False."""
+    columns = tables.episodes.c
+    with database.writing() as connection:
+        current = {
+            (row.id, row.attempt)
+            for ids in in_batches([update.episode.id for update in updates])
+            for row in connection.execute(
+                sa.select(columns.id, columns.attempt)
+                .where(columns.id.in_(ids), columns.ending.is_(None))
+                .with_for_update()
+            )
+        }
+        accepted = [(update.episode.id, update.attempt) in current for update in updates]
+        rows = _Rows()
+        for update, is_current in zip(updates, accepted, strict=True):
+            if is_current:
+                rows.add(update)
+        rows.write(connection)
+    return accepted
+
+
+def write_uses(database: Database, run_id: str, step: int, uses: Iterable[tuple[str, int, float]]) -> None:
+    """Record each (episode id, turn, advantage) that an update learned from."""
+    rows = [
+        {"run_id": run_id, "step": step, "episode_id": episode_id, "turn": turn, "advantage": advantage}
+        for episode_id, turn, advantage in uses
+    ]
+    with database.writing() as connection:
+        insert(connection, tables.uses, rows, update=["advantage"])
+
+
+def json_hash(value: Any) -> str:
+    return _hash(json.dumps(value, sort_keys=True).encode())
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=16).hexdigest()
+
+
+class _Rows:
+    """The rows of one transaction, by table. Shared texts and segments are gathered once."""
+
+    def __init__(self) -> None:
+        self._rows: defaultdict[sa.Table, list[Row]] = defaultdict(list)
+        self._episodes: list[Row] = []
+        self._hashes: set[tuple[sa.Table, str]] = set()
+
+    def add(self, update: EpisodeUpdate) -> None:
+        episode = update.episode
+        self._episodes.append(
+            {
+                "episode_id": episode.id,
+                "tokenizer": episode.tokenizer,
+                "sampling": episode.sampling,
+                "tools_hash": self._add_content(json.dumps([vars(tool) for tool in episode.tools])),
+                "answer": episode.answer,
+                "ending": episode.ending,
+                "reason": episode.reason,
+                "error": episode.error,
+                "reward": episode.reward,
+                "total_reward": episode.total_reward,
+                "success": episode.success,
+                "ended_at": time.time() if episode.ending else None,
+            }
+        )
+        self._add_messages(episode, update.from_message)
+        for number in range(update.from_turn, len(episode.turns)):
+            self._add_turn(episode, number)
+        for position, reward in enumerate(episode.rewards):
+            self._rows[tables.rewards].append({"episode_id": episode.id, "position": position, **vars(reward)})
+
+    def write(self, connection: sa.Connection) -> None:
+        for table in tables.metadata.sorted_tables:
+            insert(connection, table, self._rows[table], update=_LATE_COLUMNS.get(table, ()))
+        if self._episodes:
+            by_id = tables.episodes.update().where(tables.episodes.c.id == sa.bindparam("episode_id"))
+            connection.execute(by_id, self._episodes)
+
+    def _add_messages(self, episode: Episode, start: int) -> None:
+        own = {turn.message_index for turn in episode.turns}
+        for position, message in enumerate(episode.messages[start:], start):
+            is_example = message.tool_calls and position not in own
+            self._rows[tables.messages].append(
+                {
+                    "episode_id": episode.id,
+                    "position": position,
+                    "role": message.role,
+                    "content_hash": self._add_content(message.content),
+                    "tool_call_id": message.tool_call_id,
+                    "example_calls": [asdict(call) for call in message.tool_calls] if is_example else None,
+                }
+            )
+
+    def _add_turn(self, episode: Episode, number: int) -> None:
+        turn = episode.turns[number]
+        stored = episode.turns[number - 1].context if number else None
+        versions = [version for version, _ in turn.versions]
+        key = {"episode_id": episode.id, "turn": number}
+        self._rows[tables.turns].append(
+            {
+                **key,
+                "message_position": turn.message_index,
+                "text_hash": self._add_content(turn.text),
+                "segment_hash": self._add_segments(turn.sequence, stored, episode.tokenizer),
+                "context_tokens": turn.context.size,
+                "sampled_tokens": len(turn.token_ids),
+                "logprobs": None if turn.logprobs is None else struct.pack(f"<{len(turn.logprobs)}d", *turn.logprobs),
+                "oldest_version": min(versions, default=None),
+                "newest_version": max(versions, default=None),
+                "versions": turn.versions,
+                "finish": turn.finish,
+                "reward": turn.reward,
+                "state": turn.state,
+                "agent": turn.agent,
+                "extras": turn.extras,
+            }
+        )
+        for position, outcome in enumerate(turn.calls):
+            result = {"status": outcome.status, "seconds": outcome.seconds, "cut_tokens": outcome.cut_tokens}
+            self._rows[tables.tool_calls].append({**key, "position": position, **vars(outcome.call), **result})
+
+    def _add_content(self, text: str) -> str:
+        return self._add_once(tables.contents, _hash(text.encode()), text=text)
+
+    def _add_segments(self, chain: TokenChain, stored: TokenChain | None, tokenizer: str | None) -> str:
+        def key(link: TokenChain) -> str:
+            return _hash((tokenizer or "").encode() + link.digest)
+
+        for link in chain.links(since=stored):
+            parent = key(link.parent) if link.parent else None
+            row = {"parent_hash": parent, "tokenizer": tokenizer, "token_ids": pack_ids(link.segment)}
+            self._add_once(tables.segments, key(link), **row)
+        return key(chain)
+
+    def _add_once(self, table: sa.Table, key: str, **columns: Any) -> str:
+        if (table, key) not in self._hashes:
+            self._hashes.add((table, key))
+            self._rows[table].append({"hash": key, **columns})
+        return key
