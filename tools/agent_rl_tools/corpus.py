@@ -1,5 +1,6 @@
 """Reads the passages that `search` looks through."""
 
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,7 +33,7 @@ def _passage(place: str, record: object) -> Passage:
     fields = {name.lower(): value for name, value in record.items() if value is not None}
     name = next((name for name in _TEXT_FIELDS if name in fields), None)
     if name is None:
-        found = ", ".join(fields) or "none"
+        found = textwrap.shorten(", ".join(fields), width=100, placeholder=" ...") or "none"
         raise UserError(f"{place}: a passage needs one of the fields {', '.join(_TEXT_FIELDS)}. Found: {found}.")
     text, title = fields[name], fields.get("title", "")
     if not isinstance(text, str):
