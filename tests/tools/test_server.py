@@ -1,0 +1,121 @@
+import asyncio
+import itertools
+import threading
+from contextlib import asynccontextmanager
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from agent_rl_proto import rpc
+from agent_rl_proto.v1 import tool_pb2, tool_pb2_grpc
+from agent_rl_tools import tool
+from agent_rl_tools.call_memory import CallMemory
+from agent_rl_tools.function_tool import FunctionTool
+from agent_rl_tools.server import SERVICE_NAME, serve_tools
+
+
+@asynccontextmanager
+async def serving(function):
+    async with serve_tools([FunctionTool(tool(name="it")(function))]) as address, rpc.open_channel(address) as channel:
+        yield channel
+
+
+async def call(channel, call_id="", name="it", timeout=20):
+    request = tool_pb2.CallRequest(call_id=call_id, tool=name)
+    return await tool_pb2_grpc.ToolServiceStub(channel).Call(request, timeout=timeout)
+
+
+def text(response):
+    return response.parts[0].text
+
+
+async def test_a_repeated_id_gets_the_first_response_and_an_empty_id_is_no_repeat():
+    counter = itertools.count()
+    async with serving(lambda: next(counter)) as channel:
+        texts = [text(await call(channel, call_id)) for call_id in ("a", "b", "a", "", "")]
+    assert texts == ["0", "1", "0", "2", "3"]
+
+
+async def test_a_repeat_joins_a_call_whose_first_client_gave_up():
+    started, release, runs = asyncio.Event(), asyncio.Event(), []
+
+    async def slow():
+        runs.append("run")
+        started.set()
+        await release.wait()
+        return "done"
+
+    async with serving(slow) as channel:
+        first = asyncio.create_task(call(channel, "a"))
+        await started.wait()
+        first.cancel()
+        repeat = asyncio.create_task(call(channel, "a"))
+        assert not (await asyncio.wait([repeat], timeout=0.1))[0]
+        release.set()
+        assert text(await repeat) == "done"
+    assert runs == ["run"]
+
+
+@pytest.mark.parametrize("limit", [{"max_calls": 2}, {"max_bytes": 250}])
+async def test_the_memory_forgets_the_oldest_response_first(limit):
+    memory, runs = CallMemory(**limit), []
+
+    async def run(call_id):
+        runs.append(call_id)
+        return tool_pb2.CallResponse(parts=[tool_pb2.Part(text="x" * 100)])
+
+    for call_id in "abcbca":
+        await memory.once(call_id, lambda call_id=call_id: run(call_id))
+    assert runs == list("abca")
+
+
+async def test_64_blocking_calls_run_at_once_while_health_checks_answer():
+    all_inside, release = threading.Barrier(65, timeout=20), threading.Event()
+
+    def block():
+        all_inside.wait()
+        return release.wait(20)
+
+    async with serving(block) as channel:
+        calls = asyncio.gather(*(call(channel) for _ in range(64)))
+        await asyncio.to_thread(all_inside.wait)
+        health = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=SERVICE_NAME))
+        release.set()
+        assert health.status == health_pb2.HealthCheckResponse.SERVING
+        assert [text(response) for response in await calls] == ["true"] * 64
+
+
+@pytest.mark.parametrize(
+    ("error", "details"), [(TimeoutError("x" * 100_000), "TimeoutError: xxx"), (asyncio.CancelledError(), "cancelled")]
+)
+async def test_a_failure_is_a_status_that_cannot_pass_for_the_clients_deadline(error, details):
+    async def fail():
+        raise error
+
+    async with serving(fail) as channel:
+        with pytest.raises(grpc.aio.AioRpcError) as caught:
+            await call(channel)
+    assert caught.value.code() is grpc.StatusCode.INTERNAL
+    assert details in caught.value.details()
+
+
+async def test_an_unknown_tool_is_an_error_that_lists_the_real_ones():
+    async with serving(lambda: 0) as channel:
+        response = await call(channel, name="ti")
+    assert response.is_error
+    assert text(response).endswith("The tools are: it.")
+
+
+async def test_dirty_text_is_cleaned_and_an_emoji_survives():
+    async with serving(lambda: "a\x00b\ud800 🙂") as channel:
+        assert text(await call(channel)) == "a\ufffdb\ufffd 🙂"
+
+
+async def test_six_mebibytes_pass_and_more_than_the_limit_is_a_clear_error():
+    sizes = iter([6 * 2**20, rpc.MAX_MESSAGE_BYTES + 1])
+    async with serving(lambda: "x" * next(sizes)) as channel:
+        large, too_large = await call(channel), await call(channel)
+    assert len(text(large)) == 6 * 2**20
+    assert too_large.is_error
+    assert "too large" in text(too_large)
