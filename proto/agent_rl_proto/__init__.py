@@ -1,6 +1,18 @@
 """The records that every part of agent-rl shares, and their wire form."""
 
-from agent_rl_proto.errors import UserError
+import os
+
 from agent_rl_proto.records import Ending, Episode, Message, Task, ToolCall, Turn
 
-__all__ = ["Ending", "Episode", "Message", "Task", "ToolCall", "Turn", "UserError"]
+__all__ = [
+    "Ending",
+    "Episode",
+    "Message",
+    "Task",
+    "ToolCall",
+    "Turn",
+]
+
+# gRPC reads these when it loads. Our child processes exec at once, so its fork handlers only add noise.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")

@@ -9,6 +9,10 @@ class UserError(Exception):
     """A mistake in the user's input. The message names the file, line or key."""
 
 
+class RunStopped(Exception):
+    """A run cannot usefully go on. What it had finished is kept, and the same command resumes it."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A "Did you mean" sentence to append to a message, or nothing if no name is close."""
     close = difflib.get_close_matches(name, list(known), n=1)

@@ -1,13 +1,8 @@
 """The gRPC set-up that both services and their clients share."""
 
-import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
-
-# gRPC reads these when it loads. Our child processes exec at once, so its fork handlers only add noise.
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc

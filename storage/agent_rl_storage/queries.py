@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
+from agent_rl_proto.errors import UserError
 from agent_rl_proto.records import Ending, Episode
 from agent_rl_storage import tables
 from agent_rl_storage.database import Database, in_batches
@@ -46,6 +47,14 @@ def outcomes(database: Database, group_ids: Sequence[str]) -> list[Outcome]:
             for batch in in_batches(group_ids)
             for row in connection.execute(query.where(_episodes.group_id.in_(batch)).order_by(_episodes.serial))
         ]
+
+
+def episode(database: Database, episode_id: str) -> Episode:
+    with database.reading() as connection:
+        found = load_episodes(connection, [episode_id])
+    if not found:
+        raise UserError(f"{database.name} has no episode '{episode_id}'.")
+    return found[0]
 
 
 def episodes_by_group(database: Database, group_ids: Sequence[str]) -> list[list[Episode]]:

@@ -6,9 +6,8 @@ from typing import Any, Self
 
 import sqlalchemy as sa
 
-from agent_rl_proto.errors import UserError
 from agent_rl_proto.records import CallStatus, Ending, Episode
-from agent_rl_storage import tables
+from agent_rl_storage import queries, tables
 from agent_rl_storage.database import Database
 from agent_rl_storage.reading import load_episodes
 
@@ -34,11 +33,7 @@ class ReplayStore:
         self._database.close()
 
     def episode(self, episode_id: str) -> Episode:
-        with self._database.reading() as connection:
-            found = load_episodes(connection, [episode_id])
-        if not found:
-            raise UserError(f"{self._database.name} has no episode '{episode_id}'.")
-        return found[0]
+        return queries.episode(self._database, episode_id)
 
     def episodes(self) -> Iterator[Episode]:
         """Every episode that has ended, oldest first, read a page at a time."""

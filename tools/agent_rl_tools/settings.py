@@ -17,7 +17,7 @@ class SearchSettings(Settings):
 
 
 class ToolSettings(Settings):
-    use: Names = []  # noqa: RUF012 (pydantic copies defaults)
+    use: Names = []
     """The agent's tools: "search", "path/to/file.py" or "grpc://host:port"."""
     timeout_s: PositiveFloat = 30
     """The deadline of each request to a tool service, in seconds."""

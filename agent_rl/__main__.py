@@ -1,0 +1,3 @@
+from agent_rl.cli import main
+
+main()

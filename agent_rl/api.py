@@ -1,0 +1,44 @@
+"""The Python API. Heavy modules load only once the recipe has been read."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from agent_rl.blocking import run_blocking
+from agent_rl.console import show_logs
+from agent_rl_proto.errors import UserError
+
+
+def train(
+    recipe: str | Path = "search", *, out: str | Path | None = None, overrides: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Train an agent, or resume the run in `out`. Returns what `summary.json` holds.
+
+    `recipe` is a built-in name or a TOML file. `overrides` sets its keys, as in `{"learn.steps": 10}`.
+    """
+    from agent_rl.recipes.loading import default_folder, load_recipe
+
+    resolved = load_recipe(recipe, overrides)
+    from agent_rl.runs.jobs import train_job
+
+    show_logs()
+    return run_blocking(train_job(resolved, Path(out) if out is not None else default_folder(recipe, resolved)))
+
+
+def evaluate(
+    recipe: str | Path = "search",
+    *,
+    model: str | Path | None = None,
+    samples: int = 1,
+    overrides: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Score a model on the recipe's held-out tasks, with `samples` episodes for each."""
+    from agent_rl.recipes.loading import load_recipe
+
+    if samples < 1:
+        raise UserError("samples must be 1 or more.")
+    resolved = load_recipe(recipe, {**(overrides or {}), **({} if model is None else {"model.name": model})})
+    from agent_rl.runs.jobs import evaluate_job
+
+    show_logs()
+    return run_blocking(evaluate_job(resolved, samples))

@@ -1,0 +1,45 @@
+"""Runs a coroutine for a caller that may have an event loop of its own, as a notebook does."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def run_blocking(work: Coroutine[Any, Any, T]) -> T:
+    """Run on a thread of its own. The first Ctrl-C cancels the work and waits for its clean-up; a second does not."""
+    started: Future[asyncio.Task[Any]] = Future()
+    finished: Future[T] = Future()
+
+    async def main() -> T:
+        task = asyncio.current_task()
+        assert task is not None
+        started.set_result(task)
+        return await work
+
+    def run() -> None:
+        try:
+            finished.set_result(asyncio.run(main()))
+        except BaseException as error:
+            finished.set_exception(error)
+
+    threading.Thread(target=run, name="agent-rl", daemon=True).start()
+    try:
+        _wait_for(finished)
+    except KeyboardInterrupt:
+        task = started.result()
+        with suppress(RuntimeError):  # The loop has closed already.
+            task.get_loop().call_soon_threadsafe(task.cancel)
+        _wait_for(finished)
+        raise
+    return finished.result()
+
+
+def _wait_for(future: Future[T]) -> None:
+    # In short waits, because a signal that lands on another thread does not wake this one.
+    while not future.done():
+        wait([future], timeout=0.1)

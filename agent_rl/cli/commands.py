@@ -1,0 +1,131 @@
+"""The commands that take a recipe or a task file."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from agent_rl import api
+from agent_rl.blocking import run_blocking
+from agent_rl.cli import replay
+from agent_rl.cli.output import AsJson, print_json, working
+from agent_rl.console import number, printable
+from agent_rl_proto.errors import UserError
+from agent_rl_proto.json_form import episode_to_json, task_to_json
+
+app = typer.Typer(
+    help="Train multi-turn agents with reinforcement learning.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(replay.app, name="replay")
+
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A built-in name or a TOML file.")]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Override a key. May repeat.")
+]
+
+
+@app.command()
+def train(
+    recipe: RecipeName = "search",
+    out: Annotated[Path | None, typer.Option(help="The run's folder. By default, one under runs/.")] = None,
+    assignments: Assignments = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train an agent. The same command again resumes."""
+    with working(resumable=True):
+        summary = api.train(recipe, out=out, overrides=_overrides(assignments))
+    if as_json:
+        print_json(summary)
+
+
+@app.command("eval")
+def evaluate(
+    recipe: RecipeName,
+    model: Annotated[str | None, typer.Option(help="A run's model/, a folder or a hub name.")] = None,
+    samples: Annotated[int, typer.Option(min=1, help="Episodes a task.")] = 1,
+    assignments: Assignments = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a model on the held-out tasks."""
+    with working():
+        score = api.evaluate(recipe, model=model, samples=samples, overrides=_overrides(assignments))
+    _print_score(score, as_json)
+
+
+@app.command()
+def rollout(
+    recipe: RecipeName,
+    store: Annotated[str | None, typer.Option(help="A path or a SQLAlchemy URL. By default, replay.store.")] = None,
+    assignments: Assignments = None,
+    as_json: AsJson = False,
+) -> None:
+    """Collect one group for each training task, without training. The same command again resumes."""
+    from agent_rl.recipes.loading import load_recipe
+
+    with working(resumable=True):
+        resolved = load_recipe(recipe, _overrides(assignments))
+        if not (store := store or resolved.replay.store):
+            raise UserError("Say where the episodes go, with --store.")
+        from agent_rl.runs.jobs import rollout_job
+
+        score = run_blocking(rollout_job(resolved, store))
+    _print_score(score, as_json)
+
+
+@app.command()
+def play(
+    recipe: RecipeName,
+    task: Annotated[int, typer.Option(help="Which task of tasks.train, counting from 0.")] = 0,
+    assignments: Assignments = None,
+    as_json: AsJson = False,
+) -> None:
+    """Be the agent yourself: each line you type is one turn."""
+    from agent_rl.recipes.loading import load_recipe
+
+    with working():
+        resolved = load_recipe(recipe, _overrides(assignments))
+        from agent_rl.runs.play import play_job
+
+        episode = run_blocking(play_job(resolved, task))
+    if as_json:
+        print_json(episode_to_json(episode))
+
+
+@app.command()
+def tasks(
+    file: Annotated[str, typer.Argument(help="A task file, or 'encyclopedia'.")], as_json: AsJson = False
+) -> None:
+    """Show how a task file is read."""
+    from agent_rl.tasks.reading import read_tasks
+
+    found = read_tasks(file)
+    rows = [{key: value for key, value in task_to_json(task).items() if key != "data"} for task in found.tasks]
+    if as_json:
+        print_json(rows)
+        return
+    for row in rows:
+        print(
+            printable(f"{row['id']}: {row['prompt'] or '(no prompt)'} -> {' | '.join(row['answers']) or '(no answer)'}")
+        )
+    print(f"{len(rows)} tasks, {len(found.passages)} passages")
+
+
+def _overrides(assignments: list[str] | None) -> dict[str, Any]:
+    from agent_rl.recipes.loading import parse_overrides
+
+    return parse_overrides(assignments or ())
+
+
+def _print_score(score: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(score)
+        return
+    print(", ".join(f"{score[name]} {name}" for name in ("tasks", "episodes", "truncated", "failed", "unscored")))
+    print(f"reward {number(score['reward'])}")
+    for k, chance in score["pass_at_k"].items():
+        if int(k).bit_count() == 1 or int(k) == len(score["pass_at_k"]):
+            print(f"pass@{k} {number(chance)}")

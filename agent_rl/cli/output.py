@@ -1,0 +1,33 @@
+"""Keeps standard output for a command's result."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value, and everything else to standard error.")]
+
+
+@contextmanager
+def working(*, resumable: bool = False) -> Iterator[None]:
+    """Whatever users' code and libraries print meanwhile goes to standard error."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("Stopped." + (" The same command resumes." if resumable else ""), file=sys.stderr)
+        raise typer.Exit(130) from None
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, default=lambda other: other.hex() if isinstance(other, bytes) else str(other)))

@@ -1,0 +1,61 @@
+"""What people read in the terminal. Progress goes to standard error, and results to standard output."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator
+
+from agent_rl_proto.records import Episode
+
+_CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + printable(self.format(record)), file=sys.stderr, flush=True)
+
+
+def show_logs() -> None:
+    """Print our progress and warnings, unless the program has set these loggers up itself."""
+    for name in ("agent_rl", "agent_rl_services", "agent_rl_tools"):
+        logger = logging.getLogger(name)
+        if not logger.handlers:
+            logger.addHandler(_Handler())
+            logger.setLevel(logger.level or logging.INFO)
+            logger.propagate = False
+
+
+def printable(text: str) -> str:
+    """Spell out control characters: text from a model or a tool must not drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
+
+
+def number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.3f}"
+
+
+def message_lines(episode: Episode, start: int = 0) -> Iterator[str]:
+    written = {turn.message_index: turn.text for turn in episode.turns}
+    for index, message in enumerate(episode.messages[start:], start):
+        calls = [f"{call.name}({call.arguments})" for call in message.tool_calls]
+        text = written.get(index, "\n".join(filter(None, [message.content, *calls])))
+        yield f"{message.role:>10} | " + printable(text).replace("\n", f"\n{'':>10} | ")
+
+
+def ending_line(episode: Episode) -> str:
+    if episode.ending is None:
+        return "unfinished"
+    error = f": {printable(episode.error)}" if episode.error else ""
+    return f"{episode.ending} ({episode.reason}), reward {number(episode.total_reward)}{error}"
+
+
+def format_episode(episode: Episode, *, whole_prompt: bool = True) -> str:
+    start = 0 if whole_prompt or not episode.turns else max(episode.turns[0].message_index - 1, 0)
+    return "\n".join([*message_lines(episode, start), f"{'':>10} = {ending_line(episode)}"])

@@ -1,0 +1,57 @@
+"""Packs turns into prefix trees that fit a token budget, and reads their log-probabilities off the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from agent_rl.learner.objective import TrainingTurn
+from agent_rl_services.models.network import Network
+from agent_rl_services.models.tree import TokenTree, shared_length
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    turns: list[TrainingTurn]
+    tree: TokenTree
+
+    def score(self, network: Network, temperature: float, *, entropy_gradient: bool = False) -> tuple[Tensor, Tensor]:
+        """The log-probability of each turn's own tokens, end to end, and the entropy where each was drawn."""
+        turns = [entry.turn for entry in self.turns]
+        # A token is predicted at the node before it. Episodes that share that node share its logits.
+        nodes = np.concatenate(
+            [path[turn.context.size - 1 :] for turn, path in zip(turns, self.tree.paths, strict=True)]
+        )
+        distinct_nodes, row_of_token = np.unique(nodes, return_inverse=True)
+        logits = network.logits(self.tree.tokens, distinct_nodes.tolist(), network.attention_for(self.tree.runs))
+        distributions = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+        with torch.set_grad_enabled(entropy_gradient):
+            entropies = -(distributions.exp() * distributions).sum(-1)
+        rows = torch.from_numpy(row_of_token).to(logits.device)
+        tokens = torch.tensor([token for turn in turns for token in turn.token_ids], device=logits.device)
+        return distributions[rows, tokens], entropies[rows]
+
+
+def pack(turns: Sequence[TrainingTurn], token_budget: int, *, branching: bool = True) -> list[MicroBatch]:
+    """Where a tree is split, both parts repeat the common ancestors. A turn is never cut, whatever the budget.
+
+    Without `branching`, each micro-batch is one plain sequence.
+    """
+    inputs = {entry: entry.turn.sequence.ids()[:-1] for entry in turns}
+    parts: list[list[TrainingTurn]] = []
+    previous: list[int] = []
+    size = 0
+    for entry in sorted(turns, key=inputs.__getitem__):
+        sequence = inputs[entry]
+        shared = shared_length(previous, sequence)
+        size += len(sequence) - shared
+        # Going on along a single path costs no more memory than its longest turn needs anyway.
+        is_one_path = size == len(sequence)
+        if not parts or not (is_one_path or (branching and size <= token_budget)):
+            parts.append([])
+            size = len(sequence)
+        parts[-1].append(entry)
+        previous = sequence
+    return [MicroBatch(part, TokenTree.of([inputs[entry] for entry in part])) for part in parts]

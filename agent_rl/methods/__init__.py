@@ -1,0 +1,1 @@
+"""The slots of the learner, and the methods that fill them."""

@@ -1,0 +1,95 @@
+"""Methods are small functions in slots. The trainer knows them only by what they declare."""
+
+import importlib
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from agent_rl.recipes.schema import Aggregation
+from agent_rl_proto.errors import UserError, describe, suggest
+from agent_rl_proto.user_code import load_function, names_function
+
+Slot = Literal["advantage", "loss"]
+Need = Literal["advantages", "behaviour_logprobs", "whole_groups"]
+F = TypeVar("F", bound=Callable[..., Any])
+
+_MODULES: dict[Slot, list[str]] = {"advantage": ["group_advantages", "turn_advantage"], "loss": ["losses"]}
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    slot: Slot
+    function: Callable[..., Any]
+    needs: frozenset[Need]
+    aggregation: Aggregation | None = None
+    """The loss aggregation that is part of the method, if one is."""
+    scales_with_advantage: bool = False
+    """For a loss: it is 0 wherever the advantage is, so such turns need no forward pass."""
+    params: Mapping[str, Any] = field(default_factory=dict)
+
+    def __call__(self, inputs: Any, metrics: dict[str, float] | None = None) -> Any:
+        """A function with an argument called `metrics` can add figures to the step's log through it."""
+        wants_metrics = "metrics" in inspect.signature(self.function).parameters
+        extra = {"metrics": {} if metrics is None else metrics} if wants_metrics else {}
+        try:
+            return self.function(inputs, **self.params, **extra)
+        except Exception as error:
+            if not names_function(self.name):
+                raise
+            raise UserError(f"learn.{self.slot}: {describe(error, self.name.rpartition(':')[0])}") from error
+
+
+_BUILT_IN: dict[tuple[Slot, str], Method] = {}
+
+
+def method(slot: Slot, *needs: Need, **traits: Any) -> Callable[[F], F]:
+    """Register a function under its own name."""
+
+    def register(function: F) -> F:
+        _BUILT_IN[slot, function.__name__] = Method(function.__name__, slot, function, frozenset(needs), **traits)
+        return function
+
+    return register
+
+
+def find_method(slot: Slot, name: str, params: Mapping[str, Any] | None = None) -> Method:
+    """A built-in method or the user's `file.py:function`, with its parameters checked."""
+    if names_function(name):
+        found = Method(name, slot, load_function(name), frozenset({"advantages"} if slot == "loss" else ()))
+    else:
+        for module in _MODULES[slot]:
+            importlib.import_module(f"{__package__}.{module}")
+        known = sorted(known_name for known_slot, known_name in _BUILT_IN if known_slot == slot)
+        if name not in known:
+            raise UserError(
+                f"learn.{slot}: '{name}' is not {', '.join(known)} or file.py:function.{suggest(name, known)}"
+            )
+        found = _BUILT_IN[slot, name]
+    return replace(found, params=_checked_params(found, params or {}))
+
+
+def _checked_params(found: Method, params: Mapping[str, Any]) -> dict[str, Any]:
+    section = f"learn.{found.slot}_params"
+    arguments = list(inspect.signature(found.function).parameters.values())
+    accepted = {argument.name: argument for argument in arguments[1:] if argument.name != "metrics"}
+    checked = dict(params)
+    for key, value in params.items():
+        if key not in accepted:
+            raise UserError(f"{section}: {found.name} has no parameter '{key}'.{suggest(key, accepted)}")
+        annotation = accepted[key].annotation
+        if annotation is not inspect.Parameter.empty and not isinstance(annotation, str):
+            try:
+                checked[key] = TypeAdapter(annotation).validate_python(value)
+            except ValidationError as error:
+                raise UserError(f"{section}.{key} = {value!r}: {error.errors()[0]['msg']}.") from None
+    try:
+        inspect.signature(found.function).bind(
+            "inputs", **checked, **{a.name: {} for a in arguments if a.name == "metrics"}
+        )
+    except TypeError as error:
+        raise UserError(f"{section}: {found.name} cannot be called: {error}.") from None
+    return checked

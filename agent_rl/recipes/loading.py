@@ -1,0 +1,138 @@
+"""Reads a recipe, lays overrides on it, and explains what is wrong with it."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from agent_rl.recipes.keys import defining_keys, fingerprint, flatten
+from agent_rl.recipes.schema import ENCYCLOPEDIA, Recipe
+from agent_rl_proto.data_files import read_text
+from agent_rl_proto.errors import UserError, suggest
+from agent_rl_proto.user_code import names_function
+
+_HERE = Path(__file__).parent
+_BUILT_IN = {"search": _HERE / "search.toml"}
+_FILE_KEYS = ("tasks.train", "tasks.eval", "tools.search.corpus", "replay.store")
+_CODE_KEYS = ("tools.use", "reward.use", "learn.advantage", "learn.loss")
+_DISTORTS_SAMPLING = ("top_p", "top_k", "min_p", "repetition_penalty")
+
+Keys = dict[str, Any]
+
+
+def load_recipe(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """Paths in a recipe file are relative to it, and those in overrides to the working directory."""
+    path = _find(source)
+    own = _read(path)
+    changes = _with_absolute_paths(flatten(overrides or {}), Path.cwd())
+    keys = own | changes
+    if keys.get("tasks.train", ENCYCLOPEDIA) == ENCYCLOPEDIA:
+        search = _BUILT_IN["search"]
+        keys = _read(search) | _read(_HERE / "encyclopedia.toml") | ({} if path == search else own) | changes
+    try:
+        return Recipe.model_validate(_nest(keys))
+    except ValidationError as error:
+        problems = [_explain(problem, keys) for problem in error.errors()]
+        lines = [text if key in changes or key not in own else f"{source}: {text}" for key, text in problems]
+        raise UserError("\n".join(lines)) from None
+
+
+def parse_overrides(assignments: Iterable[str]) -> Keys:
+    """`key=value` pairs. A value is TOML, in which plain words need no quotes."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise UserError(f"--set {assignment}: write section.key=value, such as learn.steps=10.")
+        overrides[key.strip()] = _parse_value(text.strip())
+    return overrides
+
+
+def default_folder(source: str | Path, recipe: Recipe) -> Path:
+    """`runs/<recipe>`, with a suffix if overrides make it another run, so that only the same command resumes it."""
+    name, keys = Path(source).stem, defining_keys(recipe)
+    try:
+        is_plain = keys == defining_keys(load_recipe(source))
+    except UserError:
+        is_plain = False
+    return Path("runs", name if is_plain else f"{name}-{fingerprint(keys)}")
+
+
+def _find(source: str | Path) -> Path:
+    path = _BUILT_IN.get(source, Path(source)) if isinstance(source, str) else source
+    if not path.expanduser().is_file():
+        built_in = ", ".join(_BUILT_IN)
+        raise UserError(f"'{source}' is not a file or a built-in recipe ({built_in}).{suggest(str(source), _BUILT_IN)}")
+    return path.expanduser().absolute()
+
+
+def _read(path: Path) -> Keys:
+    try:
+        return _with_absolute_paths(flatten(tomllib.loads(read_text(path))), path.parent)
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        if text.startswith("[") and text.endswith("]"):  # A list whose quotes the shell has eaten.
+            return [_parse_value(item.strip()) for item in text[1:-1].split(",")]
+        return text
+
+
+def _with_absolute_paths(keys: Keys, base: Path) -> Keys:
+    def resolve(key: str, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [resolve(key, item) for item in value]
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if not isinstance(value, str) or not value or "://" in value:
+            return value
+        path = os.path.normpath(base / Path(value).expanduser())
+        is_path = (
+            (key in _FILE_KEYS and value != ENCYCLOPEDIA)
+            or (key in _CODE_KEYS and (value.endswith(".py") or names_function(value)))
+            or (key == "model.name" and (value.startswith((".", "~")) or Path(path).is_dir()))
+        )
+        return path if is_path else value
+
+    path_keys = (*_FILE_KEYS, *_CODE_KEYS, "model.name")
+    return {key: resolve(key, value) if key in path_keys else value for key, value in keys.items()}
+
+
+def _nest(keys: Keys) -> Keys:
+    root: Keys = {}
+    for key, value in keys.items():
+        *sections, name = key.split(".")
+        table = root
+        for section in sections:
+            table = table.setdefault(section, {})
+            if not isinstance(table, dict):
+                raise UserError(f"{key}: '{section}' is given both a value and keys of its own.")
+        if value == {}:
+            table.setdefault(name, {})
+        else:
+            table[name] = value
+    return root
+
+
+def _explain(problem: ErrorDetails, keys: Keys) -> tuple[str, str]:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "missing":
+        return key, f"{key} is required."
+    if problem["type"] != "extra_forbidden":
+        return key, f"{key} = {problem['input']!r}: {problem['msg']}."
+    key = next((given for given in keys if given.startswith(f"{key}.")), key)
+    name = key.rpartition(".")[2]
+    if key.startswith("rollout.") and name in _DISTORTS_SAMPLING:
+        return key, f"{key} is not supported: episodes would come from another distribution than the one trained."
+    known = list(flatten(Recipe().model_dump()))
+    same_name = [other for other in known if other.rpartition(".")[2] == name]
+    nearest = difflib.get_close_matches(key, same_name or known, n=1, cutoff=0)[0]
+    return key, f"Unknown key '{key}'. Did you mean '{nearest}'?"

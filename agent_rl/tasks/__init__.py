@@ -1,0 +1,1 @@
+"""Tasks: reading them, holding some out, and choosing the next."""

@@ -1,0 +1,59 @@
+"""`<tool_call>{"name": .., "arguments": {..}}</tool_call>`, as Qwen and Hermes models write calls."""
+
+import json
+import re
+from typing import Any
+
+from agent_rl_proto.json_form import tool_to_json
+from agent_rl_proto.records import ToolCall
+from agent_rl_services.chat.call_format import CallFormat, ParsedCall, ParsedTurn, read_object
+
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_SHAPE = f'{_OPEN}{{"name": "tool name", "arguments": {{"argument": "value"}}}}{_CLOSE}'
+_PROBLEM = f"That call could not be read. Write: {_SHAPE}"
+_END_OF_CALL = re.compile(f"{_CLOSE}|(?={_OPEN})|\\Z")
+_UNTAGGED_CALL = re.compile(r'\s*\{\s*"name"\s*:\s*"[^"]*"\s*,\s*"arguments"')
+
+
+class HermesFormat(CallFormat):
+    def instructions(self) -> str:
+        schemas = "\n".join(json.dumps(tool_to_json(tool), ensure_ascii=False) for tool in self.tools.values())
+        return (
+            f"You can call these tools:\n<tools>\n{schemas}\n</tools>\n"
+            f"Write each call as {_SHAPE}\n"
+            "When you are done, put your final answer inside <answer></answer>."
+        )
+
+    def write_call(self, call: ToolCall) -> str:
+        body = json.dumps({"name": call.name, "arguments": json.loads(call.arguments)}, ensure_ascii=False)
+        return f"{_OPEN}\n{body}\n{_CLOSE}"
+
+    def write_result(self, text: str) -> str:
+        return f"<tool_response>\n{text}\n</tool_response>"
+
+    def write_answer(self, answer: str) -> str:
+        return f"<answer>{answer}</answer>"
+
+    def _parse(self, text: str) -> ParsedTurn:
+        if _OPEN not in text and _UNTAGGED_CALL.match(text):
+            return ParsedTurn("", [ParsedCall("", text.strip(), _PROBLEM)])
+        free_text, calls = "", []
+        while _OPEN in text:
+            before, _, text = text.partition(_OPEN)
+            free_text += before
+            text = text.lstrip()
+            # The JSON is read first, because a string inside it may spell the closing tag.
+            body, body_end = read_object(text)
+            end = _END_OF_CALL.search(text, body_end)
+            assert end is not None
+            is_alone = not text[body_end : end.start()].strip()
+            call = self._read_call(body) if body and is_alone else None
+            calls.append(call or ParsedCall("", text[: end.start()].strip(), _PROBLEM))
+            text = text[end.end() :]
+        return ParsedTurn(free_text + text, calls)
+
+    def _read_call(self, body: dict[str, Any]) -> ParsedCall | None:
+        name, arguments = body.get("name"), body.get("arguments", {})
+        if isinstance(arguments, str):
+            arguments, _ = read_object(arguments)
+        return self._call(name, arguments) if isinstance(name, str) and isinstance(arguments, dict) else None

@@ -1,0 +1,144 @@
+"""A model's tokenizer and chat template, with a strict line between control tokens and data."""
+
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerFast
+
+from agent_rl_proto.errors import UserError, describe
+from agent_rl_proto.text import clean_text
+from agent_rl_services.models.files import base_model, find_file, read_config
+
+# A Unicode noncharacter. Put inside a control token's spelling, it carries "this is data" through the template.
+_ESCAPE = "\ufdd0"
+_MARKUP = re.compile(r"[<\[].+[>\]]")
+_PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:\n{% endif %}"
+)
+
+Chat = list[dict[str, str]]
+
+
+class ChatTokenizer:
+    def __init__(self, tokenizer: Any, *, window: int | None = None, eos_ids: Iterable[int] = ()) -> None:
+        self.pretrained = tokenizer
+        self.window = window
+        if not tokenizer.chat_template:
+            tokenizer.chat_template = _PLAIN_TEMPLATE
+        self.template: str = tokenizer.get_chat_template()
+        self._backend: Tokenizer = tokenizer.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = self._backend.get_added_tokens_decoder().values()
+        special = {token.content for token in added if token.special and len(token.content) > 1}
+        self._special = _any_of(special)
+        self._markup = _any_of(special | {token.content for token in added if _MARKUP.fullmatch(token.content)})
+        self._end_text = self._find_end_of_turn()
+        self.end_id: int = self._backend.token_to_id(self._end_text)
+        self.end_ids = frozenset({self.end_id, *eos_ids, tokenizer.eos_token_id} - {None})
+        self.takes_system_message = self._shows_system_message()
+        vocabulary = json.dumps([sorted(self._backend.get_vocab().items()), self.template])
+        self.fingerprint = hashlib.blake2b(vocabulary.encode(), digest_size=8).hexdigest()
+        self.encode = functools.lru_cache(maxsize=1024)(self._encode)
+
+    @classmethod
+    def load(cls, model: str) -> "ChatTokenizer":
+        base = base_model(model)
+        source = model if find_file(model, "tokenizer_config.json") else base
+        loader: Any = PreTrainedTokenizerFast
+        if not find_file(source, "tokenizer.json"):
+            from transformers import AutoTokenizer as loader  # Converts older formats, but imports torch.
+        try:
+            tokenizer = loader.from_pretrained(source)
+        except Exception as error:
+            raise UserError(f"model.name: the tokenizer of '{model}' cannot be loaded ({describe(error)}).") from None
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise UserError(f"model.name: '{model}' has no tokenizer files.")
+        config = read_config(base, "config.json")
+        config = config.get("text_config") or config
+        eos = read_config(base, "generation_config.json").get("eos_token_id")
+        return cls(
+            tokenizer,
+            window=config.get("max_position_embeddings") or config.get("n_positions"),
+            eos_ids=[eos] if isinstance(eos, int) else eos or (),
+        )
+
+    def render(self, chat: Chat) -> str:
+        """The text of a chat, up to where the assistant's next turn begins."""
+        text: str = self.pretrained.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        return text
+
+    def escape(self, text: str, *, all_markup: bool = False) -> str:
+        """Make special tokens in `text` encode as ordinary characters; with `all_markup`, tags like `<think>` too."""
+        pattern = self._markup if all_markup else self._special
+        return pattern.sub(lambda match: match[0][0] + _ESCAPE + match[0][1:], text)
+
+    def split_messages(self, text: str) -> list[str]:
+        """Cut rendered text after each end of a turn. The pieces encode as they would in the whole."""
+        *whole, rest = text.split(self._end_text)
+        return [piece + self._end_text for piece in whole] + ([rest] if rest else [])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return clean_text(self._backend.decode(list(ids), skip_special_tokens=False))
+
+    def cut(self, text: str, max_tokens: int) -> tuple[str, int]:
+        """The start of a text that fits the limit, and how many tokens were left out."""
+        if len(text.encode()) < max_tokens:
+            return text, 0
+        encoding = self._plain.encode(text, add_special_tokens=False)
+        if len(encoding) <= max_tokens:
+            return text, 0
+        return text[: encoding.token_to_chars(max_tokens)[0]], len(encoding) - max_tokens
+
+    def _encode(self, text: str, at_start: bool = False) -> tuple[int, ...]:
+        if _ESCAPE in text:
+            ids: list[int] = []
+            for piece in filter(None, re.split(f"({self._markup.pattern})", text)):
+                encoder = self._plain if _ESCAPE in piece else self._backend
+                ids += encoder.encode(piece.replace(_ESCAPE, ""), add_special_tokens=False).ids
+            return tuple(ids)
+        if at_start:
+            return tuple(self._backend.encode(text, add_special_tokens=False).ids)
+        # Some tokenizers treat the start of a text specially, so let this one follow an end token.
+        return tuple(self._backend.encode(self._end_text + text, add_special_tokens=False).ids[1:])
+
+    @functools.cached_property
+    def _plain(self) -> Tokenizer:
+        """The same tokenizer with no control tokens."""
+        definition = json.loads(self._backend.to_str())
+        for token in definition["added_tokens"]:
+            token["special"] = bool(self._markup.fullmatch(token["content"]))
+        plain = Tokenizer.from_str(json.dumps(definition))
+        plain.encode_special_tokens = True
+        return plain
+
+    def _find_end_of_turn(self) -> str:
+        """The special token that the template puts after a reply. It is often not the tokenizer's `eos_token`."""
+        turns = [("user", "question"), ("assistant", "REPLY"), ("user", "NEXT")]
+        try:
+            text = self.render([{"role": role, "content": content} for role, content in turns])
+        except TemplateError as error:
+            raise UserError(f"model.name: the chat template cannot render a conversation ({error}).") from None
+        match = self._special.match(text.partition("REPLY")[2].lstrip())
+        end: str | None = match[0] if match else self.pretrained.eos_token
+        if end is None:
+            raise UserError("model.name: neither the chat template nor the tokenizer has a token that ends a turn.")
+        return end
+
+    def _shows_system_message(self) -> bool:
+        try:
+            return "RULES" in self.render([{"role": "system", "content": "RULES"}, {"role": "user", "content": "hi"}])
+        except TemplateError:
+            return False
+
+
+def _any_of(spellings: set[str]) -> re.Pattern[str]:
+    longest_first = sorted(spellings, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

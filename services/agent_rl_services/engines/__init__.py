@@ -1,0 +1,1 @@
+"""Engines sample token ids from a policy."""

@@ -1,0 +1,118 @@
+"""One forward pass for many turns in progress: the logits of each one's next token."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from agent_rl_services.engines.prefix_cache import PrefixCache
+from agent_rl_services.models.network import Network
+from agent_rl_services.models.tree import Run
+from agent_rl_services.models.tree_attention import RunAttention
+
+_TOKENS_A_PASS = 1024
+
+
+@dataclass(eq=False)
+class Stream:
+    """The context of a turn and the tokens sampled so far."""
+
+    tokens: list[int]
+    read: list[int] = field(default_factory=list)
+    """For each token that the model has read, the decoder's handle on it."""
+    state: dict[str, Any] = field(default_factory=dict)
+
+
+class Decoder(Protocol):
+    tokens_read: int
+
+    def step(self, streams: list[Stream]) -> tuple[Tensor, dict[Stream, int]]:
+        """Read what is new in the streams, oldest first. Returns logits, and the row of each stream that is ready."""
+
+    def forget(self, streams: list[Stream]) -> None:
+        """Drop everything computed so far."""
+
+
+class TreeDecoder:
+    """Prompts and single tokens go through together as one tree, and whatever streams share is read once."""
+
+    def __init__(self, network: Network, cache_tokens: int) -> None:
+        self._network = network
+        self._cache = PrefixCache(cache_tokens)
+        self.tokens_read = 0
+
+    def step(self, streams: list[Stream]) -> tuple[Tensor, dict[Stream, int]]:
+        tokens: list[int] = []
+        runs: list[Run] = []
+        row_of_node: dict[int, int] = {}
+        last_rows: dict[Stream, int] = {}
+        # Sorted, streams that share a prefix are neighbours, and attend to it together.
+        for stream in sorted(self._admit(streams), key=lambda stream: stream.tokens):
+            self._cache.follow(stream.read, stream.tokens)
+            new = stream.tokens[len(stream.read) :][: max(_TOKENS_A_PASS - len(tokens), 1)]
+            self._cache.add(stream.read, new)
+            if not new and stream.read[-1] not in row_of_node:
+                new = stream.tokens[-1:]  # Its keys are cached, but its logits are not.
+            if new:
+                row_of_node[stream.read[-1]] = len(tokens) + len(new) - 1
+                runs.append(Run(np.array(stream.read), len(new)))
+                tokens += new
+            if len(stream.read) == len(stream.tokens):
+                last_rows[stream] = row_of_node[stream.read[-1]]
+        rows = {row: index for index, row in enumerate(dict.fromkeys(last_rows.values()))}
+        nodes = torch.from_numpy(np.concatenate([run.nodes for run in runs])).to(self._network.device)
+        attention = RunAttention(runs, self._network.device, functools.partial(self._cache.store, nodes))
+        self.tokens_read += len(tokens)
+        logits = self._network.logits(tokens, list(rows), attention)
+        return logits, {stream: rows[row] for stream, row in last_rows.items()}
+
+    def forget(self, streams: list[Stream]) -> None:
+        self._cache.clear()
+        for stream in streams:
+            stream.read.clear()
+
+    def _admit(self, streams: list[Stream]) -> list[Stream]:
+        """The streams already started, and as many more as the cache has room for."""
+        for stream in streams:
+            self._cache.follow(stream.read, stream.tokens)
+        admitted = [stream for stream in streams if stream.state.get("started")]
+        room = self._cache.capacity - self._cache.keep([stream.read for stream in streams])
+        contexts: set[tuple[int, ...]] = set()
+        for stream in streams:
+            if stream.state.get("started"):
+                continue
+            context = tuple(stream.tokens)
+            room -= 0 if context in contexts else len(context) - len(stream.read)
+            if room < 0 and admitted:
+                break
+            stream.state["started"] = True
+            contexts.add(context)
+            admitted.append(stream)
+        return admitted
+
+
+class FlatDecoder:
+    """For architectures that cannot take a tree: one stream at a time, on the model's own cache."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self.tokens_read = 0
+
+    def step(self, streams: list[Stream]) -> tuple[Tensor, dict[Stream, int]]:
+        stream = streams[0]
+        new = stream.tokens[-1:] if stream.state else stream.tokens
+        with self._network.autocast():
+            ids = torch.tensor([new], device=self._network.device)
+            output = self._network.module(input_ids=ids, use_cache=True, logits_to_keep=1, **stream.state)
+        # Models take their cache back under the name that they return it by.
+        stream.state = {name: value for name, value in output.items() if isinstance(value, Cache)}
+        self.tokens_read += len(new)
+        return output.logits[0, -1:].float(), {stream: 0}
+
+    def forget(self, streams: list[Stream]) -> None:
+        for stream in streams:
+            stream.state = {}

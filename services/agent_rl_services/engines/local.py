@@ -1,0 +1,145 @@
+"""Samples from a transformers model in this process, batching whatever is waiting."""
+
+import asyncio
+import itertools
+import math
+import random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agent_rl_proto.errors import describe
+from agent_rl_services.chat.tokenizer import ChatTokenizer
+from agent_rl_services.engines.base import EngineError, Sample, SampleRequest
+from agent_rl_services.engines.decoders import Decoder, FlatDecoder, Stream, TreeDecoder
+from agent_rl_services.models.model_thread import ModelThread
+from agent_rl_services.models.network import Network
+from agent_rl_services.settings import EngineSettings
+
+
+class _Job:
+    def __init__(self, request: SampleRequest) -> None:
+        self.request = request
+        self.result: asyncio.Future[Sample] = asyncio.get_running_loop().create_future()
+        self.stream = Stream(request.context.ids())
+        # Its own generator, so that a turn's draws do not depend on what it is batched with.
+        self.random = random.Random(request.seed)
+        self.logprobs: list[float] = []
+        self.versions: list[int] = []
+
+    @property
+    def sampled(self) -> list[int]:
+        return self.stream.tokens[self.request.context.size :]
+
+
+class LocalEngine:
+    """A turn joins the batch at the next forward pass, and leaves it as soon as it ends."""
+
+    def __init__(
+        self, network: Network, tokenizer: ChatTokenizer, settings: EngineSettings, thread: ModelThread
+    ) -> None:
+        self._network = network
+        self._tokenizer = tokenizer
+        self._max_batch = settings.max_batch
+        self._thread = thread
+        self._decoder: Decoder = (
+            TreeDecoder(network, settings.cache_tokens) if network.tree_attention else FlatDecoder(network)
+        )
+        self._jobs: list[_Job] = []
+        self._running: asyncio.Task[None] | None = None
+        self._version = 0
+
+    @property
+    def tokens_read(self) -> int:
+        """How many tokens have gone through the model."""
+        return self._decoder.tokens_read
+
+    async def sample(self, request: SampleRequest) -> Sample:
+        job = _Job(request)
+        self._jobs.append(job)
+        if self._running is None or self._running.done():
+            self._running = asyncio.create_task(self._run())
+        return await job.result
+
+    async def publish(self, version: int, weights: dict[str, Any]) -> None:
+        """Copy in new weights. Turns in progress go on under them, from a fresh cache."""
+        await self._thread.run(self._load, version, weights)
+
+    def _load(self, version: int, weights: dict[str, Any]) -> None:
+        self._network.load_weights(weights)
+        self._version = version
+        self._forget()
+
+    def _forget(self) -> None:
+        self._decoder.forget([job.stream for job in self._jobs])
+
+    async def _run(self) -> None:
+        while batch := self._next_batch():
+            try:
+                results = await self._thread.run(self._step, batch)
+            except Exception as error:
+                results = dict.fromkeys(batch, EngineError(describe(error)))
+            for job, result in results.items():
+                if job.result.done():
+                    continue
+                if isinstance(result, Sample):
+                    job.result.set_result(result)
+                else:
+                    job.result.set_exception(result)
+
+    def _next_batch(self) -> list[_Job]:
+        self._jobs = [job for job in self._jobs if not job.result.done()]
+        return self._jobs[: self._max_batch]
+
+    @torch.inference_mode()
+    def _step(self, batch: list[_Job]) -> dict[_Job, Sample | EngineError]:
+        try:
+            logits, rows = self._decoder.step([job.stream for job in batch])
+        except Exception:
+            self._forget()  # The cache may now hold nodes that were never filled.
+            raise
+        results: dict[_Job, Sample | EngineError] = {}
+        distributions: dict[tuple[int, float], _Distribution] = {}
+        for job in batch:
+            if job.stream not in rows:
+                continue
+            key = (rows[job.stream], job.request.temperature)
+            if key not in distributions:
+                distributions[key] = _Distribution(logits[key[0]], key[1])
+            if result := self._extend(job, *distributions[key].draw(job.random.random())):
+                results[job] = result
+        return results
+
+    def _extend(self, job: _Job, token: int, logprob: float) -> Sample | EngineError | None:
+        if not math.isfinite(logprob):
+            return EngineError("the model's logits are not finite")
+        job.stream.tokens.append(token)
+        job.logprobs.append(logprob)
+        job.versions.append(self._version)
+        if token in self._tokenizer.end_ids:
+            finish = "end"
+        elif job.request.stop and any(stop in self._tokenizer.decode(job.sampled) for stop in job.request.stop):
+            finish = "stop"
+        elif len(job.logprobs) >= job.request.max_tokens:
+            finish = "length"
+        else:
+            return None
+        spans = tuple((version, len(list(tokens))) for version, tokens in itertools.groupby(job.versions))
+        return Sample(token_ids=tuple(job.sampled), logprobs=tuple(job.logprobs), versions=spans, finish=finish)
+
+
+class _Distribution:
+    """The next token's distribution. At temperature 0 the draw is greedy, and log-probabilities are unscaled."""
+
+    def __init__(self, logits: Tensor, temperature: float) -> None:
+        self._logprobs = (logits / (temperature or 1.0)).log_softmax(-1).cpu()
+        self._cumulative = self._logprobs.double().exp().cumsum(0) if temperature else None
+
+    def draw(self, uniform: float) -> tuple[int, float]:
+        if self._cumulative is None:
+            token = int(self._logprobs.argmax())
+        else:
+            found = torch.searchsorted(self._cumulative, uniform * self._cumulative[-1], right=True)
+            token = min(int(found), len(self._cumulative) - 1)
+        return token, float(self._logprobs[token])

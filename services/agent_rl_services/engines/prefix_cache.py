@@ -1,0 +1,84 @@
+"""A key-value cache in which every distinct prefix is kept once."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from agent_rl_services.models.tree import Indices
+
+_ROOT = -1
+_FREE = np.iinfo(np.int64).max
+
+
+class PrefixCache:
+    """A trie with one node a token. A node's number is its row in each layer's keys and values."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._children: dict[tuple[int, int], int] = {}
+        self._edges: dict[int, tuple[int, int]] = {}
+        self._free: list[int] = []
+        self._last_used: Indices = np.full(0, _FREE)
+        self._clock = 0
+        self._layers: dict[nn.Module, list[Tensor]] = {}
+
+    def __len__(self) -> int:
+        return len(self._edges)
+
+    def follow(self, path: list[int], tokens: list[int]) -> None:
+        """Lengthen `path`, the nodes of the first tokens, by all that are cached."""
+        while len(path) < len(tokens):
+            node = self._children.get((path[-1] if path else _ROOT, tokens[len(path)]))
+            if node is None:
+                return
+            path.append(node)
+
+    def add(self, path: list[int], tokens: list[int]) -> None:
+        """Lengthen `path` by new nodes, which the next forward pass must fill."""
+        for token in tokens:
+            if not self._free:
+                self._grow()
+            node = self._free.pop()
+            self._edges[node] = (path[-1] if path else _ROOT, token)
+            self._children[self._edges[node]] = node
+            self._last_used[node] = self._clock
+            path.append(node)
+
+    def keep(self, paths: list[list[int]]) -> int:
+        """Mark the paths as in use and, if the cache is full, drop the least recently used of the rest.
+
+        Returns the number of nodes in use. A node is never older than its descendants, so they go with it.
+        """
+        self._clock += 1
+        for path in paths:
+            self._last_used[path] = self._clock
+        if len(self) > self.capacity:
+            surplus = len(self) - self.capacity * 3 // 4
+            cutoff = min(np.partition(self._last_used, surplus - 1)[surplus - 1], self._clock - 1)
+            self._drop(np.flatnonzero(self._last_used <= cutoff))
+        return int((self._last_used == self._clock).sum())
+
+    def clear(self) -> None:
+        self._drop(np.flatnonzero(self._last_used != _FREE))
+
+    def store(self, nodes: Tensor, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Write one layer's keys and values for `nodes`, and return the layer's whole tables."""
+        tables = self._layers.setdefault(layer, [key[:0], value[:0]])
+        for index, rows in enumerate((key, value)):
+            if len(tables[index]) < len(self._last_used):
+                room = rows.new_empty(len(self._last_used) - len(tables[index]), *rows.shape[1:])
+                tables[index] = torch.cat([tables[index], room])
+            tables[index].index_copy_(0, nodes, rows)
+        return tables[0], tables[1]
+
+    def _grow(self) -> None:
+        size = len(self._last_used)
+        added = max(size // 4, 512)
+        self._last_used = np.concatenate([self._last_used, np.full(added, _FREE)])
+        self._free = list(reversed(range(size, size + added)))
+
+    def _drop(self, nodes: Indices) -> None:
+        self._last_used[nodes] = _FREE
+        for node in reversed(nodes.tolist()):
+            del self._children[self._edges.pop(node)]
+            self._free.append(node)

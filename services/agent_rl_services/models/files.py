@@ -1,0 +1,46 @@
+"""Finds a model's files, on disk or on the hub, without loading its weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+
+from agent_rl_proto.errors import UserError
+
+
+def find_file(model: str, name: str) -> Path | None:
+    """One of a model's files, or None if the model does not have it."""
+    if Path(model).is_dir():
+        return Path(model, name) if Path(model, name).is_file() else None
+    if model.startswith((".", "/", "~")) or model.count("/") > 1 or Path(model).exists():
+        raise UserError(f"model.name: there is no folder '{model}'.")
+    try:
+        return Path(hf_hub_download(model, name))
+    except EntryNotFoundError:  # Also raised when the hub is out of reach and the file was never downloaded.
+        return None
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise UserError(f"model.name: '{model}' is not a folder, and the hub does not serve it ({cause}).") from None
+
+
+def read_config(model: str, name: str) -> dict[str, Any]:
+    """One of a model's JSON files, or {} if it does not have it."""
+    path = find_file(model, name)
+    try:
+        return json.loads(path.read_bytes()) if path else {}
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+
+
+def base_model(model: str) -> str:
+    """The model itself or, for a LoRA adapter, the model that it adapts."""
+    if find_file(model, "config.json"):
+        return model
+    if base := read_config(model, "adapter_config.json").get("base_model_name_or_path"):
+        return base_model(base)
+    if Path(model).is_dir():
+        hint = f" Did you mean '{Path(model, 'model')}'?" if Path(model, "model").is_dir() else ""
+        raise UserError(f"model.name: the folder '{model}' has no config.json or adapter_config.json.{hint}")
+    raise UserError(f"model.name: '{model}' is not a folder, and no config.json for it could be had from the hub.")

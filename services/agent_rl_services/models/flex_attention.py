@@ -1,0 +1,58 @@
+"""Tree attention as one FlexAttention kernel, for training on a GPU."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+
+from agent_rl_services.models.tree import Run
+from agent_rl_services.models.tree_attention import RunAttention
+
+
+class FlexAttention(RunAttention):
+    """Needs a whole tree, numbered depth first: a node is then seen by the nodes from it to its last descendant."""
+
+    def __init__(self, runs: Sequence[Run], device: torch.device) -> None:
+        super().__init__(runs, device)
+        last_descendant = np.arange(len(self.positions))
+        for run in runs:
+            last_descendant[run.path] = run.path[-1]
+        self._last_descendant = torch.from_numpy(last_descendant).to(device)
+        self._block_masks: dict[int | None, BlockMask] = {}
+
+    def attend(
+        self,
+        layer: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float | None,
+    ) -> Tensor:
+        self.windows_seen.add(window)
+        if window not in self._block_masks:
+            self._block_masks[window] = self._block_mask(window)
+        squash = None if cap is None else lambda score, *_: torch.tanh(score / cap) * cap
+        kernel = _compiled_kernel() if query.is_cuda else flex_attention
+        output = kernel(query, key, value, squash, self._block_masks[window], scale=scale, enable_gqa=True)
+        assert isinstance(output, Tensor)
+        return output
+
+    def _block_mask(self, window: int | None) -> BlockMask:
+        size, depth, last_descendant = len(self.positions), self.positions, self._last_descendant
+        horizon = depth - (window or size)
+
+        def sees(_batch: Tensor, _head: Tensor, row: Tensor, key: Tensor) -> Tensor:
+            return (key <= row) & (row <= last_descendant[key]) & (depth[key] > horizon[row])
+
+        return create_block_mask(sees, None, None, size, size, device=self._device)
+
+
+@functools.cache
+def _compiled_kernel() -> Callable[..., Any]:
+    return torch.compile(flex_attention, dynamic=True)

@@ -1,0 +1,107 @@
+"""A causal language model, ready to run on prefix trees if its architecture allows."""
+
+import copy
+import logging
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from agent_rl_proto.errors import describe
+from agent_rl_services.models.tree import Run, TokenTree
+from agent_rl_services.models.tree_attention import TREE_ATTENTION, RunAttention
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Network:
+    module: Any
+    """A transformers model, or a peft model around one."""
+    dtype: torch.dtype = torch.float32
+    tree_attention: type[RunAttention] | None = None
+    """None if the model can only read one sequence at a time."""
+
+    @property
+    def device(self) -> torch.device:
+        device: torch.device = self.module.device
+        return device
+
+    def trained_weights(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
+
+    def load_weights(self, weights: dict[str, Any]) -> None:
+        with torch.no_grad():
+            for name, weight in self.module.named_parameters():
+                if name in weights:
+                    weight.copy_(weights[name])
+
+    def replica(self) -> "Network":
+        """A copy for inference that shares the frozen tensors, and keeps the trained ones as they are now."""
+        shared = {id(weight): weight for weight in self.module.parameters() if not weight.requires_grad}
+        return replace(self, module=copy.deepcopy(self.module, shared).requires_grad_(False).eval())
+
+    def enable_gradient_checkpointing(self) -> None:
+        self.module.gradient_checkpointing_enable({"use_reentrant": False})
+        # Layers checkpoint only in training mode. Their children stay out of it, so that dropout stays off.
+        for layer in self.module.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.training = True
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def logits(self, tokens: Sequence[int], rows: Sequence[int], tree: RunAttention | None = None) -> Tensor:
+        """Float32 logits, [rows, vocabulary], after the given tokens of a tree or of one plain sequence."""
+        ids, keep = torch.tensor([tokens], device=self.device), torch.tensor(rows, dtype=torch.long, device=self.device)
+        layout = {} if tree is None else {"tree": tree, "position_ids": tree.positions[None]}
+        with self.autocast():
+            logits: Tensor = self.module(input_ids=ids, logits_to_keep=keep, use_cache=False, **layout).logits[0]
+        return (logits if len(logits) == len(rows) else logits[keep]).float()  # Some models keep every row.
+
+    def attention_for(self, runs: Sequence[Run]) -> RunAttention | None:
+        return self.tree_attention and self.tree_attention(runs, self.device)
+
+    def enable_trees(self) -> None:
+        """Switch to the best tree attention that gives the same logits as the model's own."""
+        candidates = [RunAttention]
+        if self.device.type == "cuda":
+            from agent_rl_services.models.flex_attention import FlexAttention
+
+            candidates.insert(0, FlexAttention)
+        own = self.module.config._attn_implementation
+        for candidate in candidates:
+            try:
+                self._check(candidate)
+            except Exception as error:
+                logger.warning("%s does not fit this model (%s).", candidate.__name__, describe(error))
+                self.module.set_attn_implementation(own)
+            else:
+                self.tree_attention = candidate
+                return
+        logger.warning("The model will read one sequence at a time, which is slower.")
+
+    @torch.no_grad()
+    def _check(self, attention: type[RunAttention]) -> None:
+        config = self.module.config.get_text_config()
+        kinds = set(getattr(config, "layer_types", None) or ())
+        if other := kinds - {"full_attention", "sliding_attention"}:
+            raise ValueError(f"it has layers of type {', '.join(sorted(other))}")
+        sequences = [[3, 4, 5, 6, 7, 8], [3, 4, 9, 8, 7, 6, 5], [9, 3, 6]]
+        self.module.set_attn_implementation("eager")
+        expected = torch.cat([self.logits(sequence, [len(sequence) - 1]) for sequence in sequences])
+        self.module.set_attn_implementation(TREE_ATTENTION)
+        tree = TokenTree.of(sequences)
+        pattern = attention(tree.runs, self.device)
+        actual = self.logits(tree.tokens, [path[-1] for path in tree.paths], pattern)
+        tolerance = 1e-4 if self.dtype == torch.float32 else 0.1
+        if not (actual - expected).norm() <= tolerance * expected.norm():
+            raise ValueError("its logits differ on a tree")
+        # These sequences are too short to reveal a window that the layers do not tell us about.
+        has_window = getattr(config, "sliding_window", None) and kinds != {"full_attention"}
+        if has_window and not any(pattern.windows_seen):
+            raise ValueError("its layers do not pass their sliding window on")

@@ -1,0 +1,62 @@
+"""Lays token sequences out as a prefix tree, so that a shared token is computed once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Run:
+    """An unbranched stretch of tokens to compute: the last `length` nodes of a path from a root."""
+
+    path: Indices
+    length: int
+
+    @property
+    def nodes(self) -> Indices:
+        return self.path[len(self.path) - self.length :]
+
+    @property
+    def depths(self) -> Indices:
+        return np.arange(len(self.path) - self.length, len(self.path))
+
+
+@dataclass(frozen=True)
+class TokenTree:
+    """Nodes are numbered depth first, so the runs' nodes, end to end, count up from 0."""
+
+    tokens: list[int]
+    runs: list[Run]
+    paths: list[Indices]
+    """The node of each token, for each sequence in the order given."""
+
+    @classmethod
+    def of(cls, sequences: Sequence[list[int]]) -> "TokenTree":
+        tokens: list[int] = []
+        runs: list[Run] = []
+        paths: dict[int, Indices] = {}
+        previous: list[int] = []
+        path: Indices = np.arange(0)
+        # In sorted order, a sequence shares the most with the one just before it.
+        for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+            sequence = sequences[index]
+            shared = shared_length(previous, sequence)
+            added = len(sequence) - shared
+            path = np.concatenate([path[:shared], np.arange(len(tokens), len(tokens) + added)])
+            tokens += sequence[shared:]
+            if added and runs and shared == len(previous):
+                runs[-1] = Run(path, runs[-1].length + added)
+            elif added:
+                runs.append(Run(path, added))
+            paths[index], previous = path, sequence
+        return cls(tokens, runs, [paths[index] for index in range(len(sequences))])
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(np.array(first[:length]) != np.array(second[:length]))
+    return int(differences[0]) if len(differences) else length

@@ -1,0 +1,1 @@
+"""The rollout service: it plays episodes and stores every turn."""

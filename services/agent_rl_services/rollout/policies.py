@@ -1,0 +1,109 @@
+"""Who takes an episode's turns: a model, a script or a person."""
+
+import hashlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from agent_rl_proto.records import Ending, Episode, ToolCall
+from agent_rl_proto.tokens import TokenChain
+from agent_rl_services.chat.call_format import CallFormat, read_object
+from agent_rl_services.chat.tokenizer import ChatTokenizer
+from agent_rl_services.engines.base import Engine, EngineError, Sample, SampleRequest
+from agent_rl_services.rewards.answers import normalised_words
+from agent_rl_services.settings import RolloutSettings
+
+
+class Stop(Exception):
+    """Ends an episode."""
+
+    def __init__(self, ending: Ending, reason: str) -> None:
+        self.ending = ending
+        self.reason = reason
+
+
+class Policy(Protocol):
+    sampling: dict[str, Any]
+    """Stored with the episode."""
+
+    async def act(self, episode: Episode, context: TokenChain, room: int) -> Sample:
+        """The next turn, in at most `room` tokens."""
+
+
+def derive_seed(*parts: object) -> int:
+    """A 31-bit seed that is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest()) >> 1
+
+
+class ModelPolicy:
+    def __init__(self, engine: Engine, settings: RolloutSettings, temperature: float, seed: int) -> None:
+        self._engine = engine
+        self.sampling: dict[str, Any] = {
+            "temperature": temperature,
+            "max_tokens": settings.max_turn_tokens,
+            "stop": settings.stop,
+            "seed": seed,
+        }
+
+    async def act(self, episode: Episode, context: TokenChain, room: int) -> Sample:
+        request = SampleRequest(
+            context=context,
+            max_tokens=min(self.sampling["max_tokens"], room),
+            temperature=self.sampling["temperature"],
+            seed=derive_seed(self.sampling["seed"], len(episode.turns)),
+            stop=tuple(self.sampling["stop"]),
+        )
+        sample = await self._engine.sample(request)
+        logprobs = [value for value in sample.logprobs or () if value is not None and math.isfinite(value)]
+        if not sample.token_ids or len(logprobs) != len(sample.token_ids):
+            raise EngineError(f"the engine gave {len(logprobs)} log-probabilities for {len(sample.token_ids)} tokens")
+        return sample
+
+
+class WrittenPolicy(ABC):
+    """Turns that arrive as text. They have token ids but no log-probabilities."""
+
+    def __init__(self, tokenizer: ChatTokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.sampling: dict[str, Any] = {}
+
+    @abstractmethod
+    async def write(self, episode: Episode) -> str: ...
+
+    async def act(self, episode: Episode, context: TokenChain, room: int) -> Sample:
+        ids = (*self._tokenizer.encode(self._tokenizer.escape(await self.write(episode))), self._tokenizer.end_id)
+        return Sample(token_ids=ids[:room], finish="end" if len(ids) <= room else "length")
+
+
+class ScriptedPolicy(WrittenPolicy):
+    """Makes the given calls, then gives the task's answer, using only words that the agent has seen.
+
+    If it would need others, the episode stops: such a demonstration would teach the agent to make things up.
+    """
+
+    def __init__(self, script: Sequence[ToolCall], tokenizer: ChatTokenizer, call_format: CallFormat) -> None:
+        super().__init__(tokenizer)
+        self._script = script
+        self._format = call_format
+
+    async def write(self, episode: Episode) -> str:
+        # The task's own messages start at the last user message, after any examples.
+        start = max((i for i, message in enumerate(episode.messages) if message.role == "user"), default=0)
+        seen = [message for message in episode.messages[start:] if message.role != "assistant"]
+        if len(episode.turns) < len(self._script):
+            call = self._script[len(episode.turns)]
+            arguments, _ = read_object(call.arguments)
+            if all(_appears(str(value), [m.content for m in seen]) for value in (arguments or {}).values()):
+                return self._format.write_call(call)
+        else:
+            results = [message.content for message in seen if message.role == "tool"]
+            for answer in episode.task.answers:
+                if _appears(answer, results):
+                    return self._format.write_answer(answer)
+        raise Stop(Ending.TRUNCATED, "ungrounded")
+
+
+def _appears(phrase: str, texts: Sequence[str]) -> bool:
+    words = " ".join(normalised_words(phrase))
+    return any(f" {words} " in f" {' '.join(normalised_words(text))} " for text in texts)

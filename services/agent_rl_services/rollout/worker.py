@@ -1,0 +1,127 @@
+"""Claims pending episodes from the store and plays them, each at its own pace."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+
+from agent_rl_proto.errors import describe
+from agent_rl_proto.records import Ending, Episode
+from agent_rl_proto.text import clean_text
+from agent_rl_services.engines.base import Engine
+from agent_rl_services.rollout.episode_loop import EpisodeLoop, Stage
+from agent_rl_services.rollout.policies import ModelPolicy, Policy, ScriptedPolicy, derive_seed
+from agent_rl_storage.batch_writer import BatchWriter
+from agent_rl_storage.work_queue import Claim, WorkQueue
+from agent_rl_storage.writing import EpisodeUpdate
+
+logger = logging.getLogger(__name__)
+
+_LEASE_S = 60.0
+_POLL_S = 2.0
+
+
+class _ClaimLost(Exception):
+    """The episode was cancelled, or a later attempt holds it."""
+
+
+class _StoreBroke(Exception):
+    pass
+
+
+class Worker:
+    def __init__(self, stage: Stage, engine: Engine, queue: WorkQueue, seed: int) -> None:
+        self._stage = stage
+        self._engine = engine
+        self._queue = queue
+        self._seed = seed
+        self._name = uuid.uuid4().hex
+        self._playing: dict[asyncio.Task[None], str] = {}
+        self._wake = asyncio.Event()
+        self._has_backlog = False
+        self.writer = BatchWriter(queue.database)
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def abandon(self, episode_ids: list[str]) -> None:
+        for task, episode_id in self._playing.items():
+            if episode_id in episode_ids:
+                task.cancel()
+
+    async def run(self, on_ended: Callable[[Episode], None]) -> None:
+        """Play episodes until cancelled. Raises only if the store breaks."""
+        clock = asyncio.get_running_loop().time
+        renewed = clock()
+        try:
+            while True:
+                self._wake.clear()
+                self._reap()
+                if clock() - renewed > _LEASE_S / 3:
+                    await asyncio.to_thread(self._queue.renew, self._name, _LEASE_S)
+                    renewed = clock()
+                if room := self._stage.settings.concurrency - len(self._playing):
+                    for claim in await asyncio.to_thread(self._queue.claim, self._name, room, _LEASE_S):
+                        task = asyncio.create_task(self._play(claim, on_ended))
+                        task.add_done_callback(self._on_done)
+                        self._playing[task] = claim.episode.id
+                    self._has_backlog = len(self._playing) == self._stage.settings.concurrency
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_POLL_S):
+                        await self._wake.wait()
+        finally:
+            for task in self._playing:
+                task.cancel()
+            await asyncio.gather(*self._playing, return_exceptions=True)
+            await self.writer.flush()
+            await asyncio.to_thread(self._queue.release, self._name)
+
+    def _on_done(self, _task: asyncio.Task[None]) -> None:
+        if self._has_backlog:
+            self.wake()
+
+    def _reap(self) -> None:
+        for task in [task for task in self._playing if task.done()]:
+            del self._playing[task]
+            if not task.cancelled():
+                task.result()
+
+    async def _play(self, claim: Claim, on_ended: Callable[[Episode], None]) -> None:
+        episode, group = claim.episode, claim.group
+        stored_messages = len(episode.messages)
+
+        async def save() -> None:
+            nonlocal stored_messages
+            # Reward sources may score any turn; otherwise only the last one is new or has changed.
+            is_rescored = episode.ending and any(reward.turn is not None for reward in episode.rewards)
+            from_turn = 0 if is_rescored else max(len(episode.turns) - 1, 0)
+            try:
+                accepted = await self.writer.write(EpisodeUpdate(episode, claim.attempt, from_turn, stored_messages))
+            except Exception as error:
+                self.wake()
+                raise _StoreBroke(describe(error)) from error
+            if not accepted:
+                raise _ClaimLost
+            stored_messages = len(episode.messages)
+
+        group_seed = derive_seed(self._seed, group.series, group.number)
+        with suppress(_ClaimLost):
+            try:
+                await EpisodeLoop(self._stage, episode, self._policy(claim, group_seed), save).play(group_seed)
+            except (_ClaimLost, _StoreBroke):
+                raise
+            except Exception as error:
+                # One episode that trips over something unforeseen must not take the others with it.
+                logger.debug("Episode %s broke.", episode.id, exc_info=True)
+                episode.ending, episode.reason, episode.error = Ending.FAILED, "error", clean_text(describe(error))
+                await save()
+            on_ended(episode)
+
+    def _policy(self, claim: Claim, group_seed: int) -> Policy:
+        stage, group = self._stage, claim.group
+        if group.script:
+            return ScriptedPolicy(group.script, stage.tokenizer, stage.format)
+        return ModelPolicy(
+            self._engine, stage.settings, group.temperature, derive_seed(group_seed, claim.episode.index)
+        )
