@@ -42,7 +42,8 @@ class Objective:
         has_no_baseline = self._uses_advantages and "whole_groups" in self._advantage.needs
         if recipe.rollout.group_size == 1 and has_no_baseline and learn.steps and not learn.demonstration_weight:
             raise UserError(
-                f"rollout.group_size = 1: '{learn.advantage}' compares episodes of one task, so every advantage would be 0."
+                f"rollout.group_size = 1: '{learn.advantage}' compares episodes of one task, "
+                "so every advantage would be 0."
             )
 
     def batch(self, groups: Groups, demonstrations: Sequence[Episode], metrics: dict[str, float]) -> list[TrainingTurn]:

@@ -50,7 +50,9 @@ class LearnSettings(Settings):
     entropy_weight: NonNegativeFloat = 0.0
     """A bonus for entropy."""
     learning_rate: PositiveFloat = 1e-5
-    """For AdamW, held constant."""
+    """For AdamW, with no weight decay."""
+    schedule: Literal["constant", "linear"] = "constant"
+    """`linear` lowers the rate towards 0 over the steps, and likewise over the cloning warm-up."""
     max_grad_norm: PositiveFloat = 1.0
     """Longer gradients are scaled down to this."""
     demonstration_weight: NonNegativeFloat = 0.0
@@ -67,6 +69,9 @@ class LearnSettings(Settings):
     """Recompute activations in the backward pass, to save memory."""
     checkpoint_every: PositiveInt = 10
     """Updates between checkpoints. The newest two are kept."""
+
+    def rate_factor(self, done: int, total: int) -> float:
+        return 1 - done / total if self.schedule == "linear" else 1.0
 
 
 class Recipe(Settings):

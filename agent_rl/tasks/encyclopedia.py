@@ -8,14 +8,22 @@ from agent_rl.tasks.task_set import TaskSet
 from agent_rl_proto.records import Task
 from agent_rl_tools.corpus import Passage
 
-_FIRST_NAMES = """Adam Alice Anna Arthur Carl Clara Daniel David Edward Emma Eric Frank Grace Helen Henry Jack Jane Julia
-    Karl Laura Leo Lucy Maria Martin Nina Oscar Paul Peter Rose Ruth Sarah Simon Sophia Victor Walter Oliver"""
-_SURNAMES = """Ash Birch Brook Cliff Cloud Coral Crane Dale Elm Fern Flint Frost Glen Grove Hawk Heath Lake Maple Marsh Moss
-    Oak Pine Rain Reed Ridge River Snow Spring Stone Storm Swift Vale Willow Winter Wolf Wood"""
-_CITIES = """Amsterdam Athens Berlin Boston Brussels Cairo Chicago Delhi Denver Dublin Edinburgh Geneva Istanbul Lisbon
-    London Madrid Melbourne Miami Milan Montreal Moscow Munich Paris Prague Rome Seattle Sydney Tokyo Toronto Vienna"""
-_JOBS = """baker banker carpenter chef chemist dancer dentist doctor driver farmer gardener judge lawyer librarian
-    musician nurse painter photographer pilot poet sailor singer soldier writer"""
+_FIRST_NAMES = """
+    Adam Alice Anna Arthur Carl Clara Daniel David Edward Emma Eric Frank Grace Helen Henry Jack Jane Julia Karl
+    Laura Leo Lucy Maria Martin Nina Oscar Paul Peter Rose Ruth Sarah Simon Sophia Victor Walter Oliver
+"""
+_SURNAMES = """
+    Ash Birch Brook Cliff Cloud Coral Crane Dale Elm Fern Flint Frost Glen Grove Hawk Heath Lake Maple Marsh Moss
+    Oak Pine Rain Reed Ridge River Snow Spring Stone Storm Swift Vale Willow Winter Wolf Wood
+"""
+_CITIES = """
+    Amsterdam Athens Berlin Boston Brussels Cairo Chicago Delhi Denver Dublin Edinburgh Geneva Istanbul Lisbon
+    London Madrid Melbourne Miami Milan Montreal Moscow Munich Paris Prague Rome Seattle Sydney Tokyo Toronto Vienna
+"""
+_JOBS = """
+    baker banker carpenter chef chemist dancer dentist doctor driver farmer gardener judge lawyer librarian musician
+    nurse painter photographer pilot poet sailor singer soldier writer
+"""
 _CIRCLES = 100
 _CIRCLE_SIZE = 4
 
@@ -41,13 +49,12 @@ def generate_encyclopedia() -> TaskSet:
             one_hop = [
                 (f"Where was {person} born?", city[person], [person]),
                 (f"What is the job of {person}?", job[person], [person]),
-                (f"Who is the mentor of {person}?", mentor, [person]),
             ]
             two_hop = [
                 (f"Where was the mentor of {person} born?", city[mentor], [person, mentor]),
                 (f"What is the job of the mentor of {person}?", job[mentor], [person, mentor]),
             ]
-            for question, answer, searches in [*chance.sample(one_hop, 2), chance.choice(two_hop)]:
+            for question, answer, searches in [*one_hop, chance.choice(two_hop)]:
                 data = {"hops": len(searches), "searches": searches}
                 task = Task(id=f"{ENCYCLOPEDIA}-{len(found.tasks)}", prompt=question, answers=(answer,), data=data)
                 found.add(task, place=ENCYCLOPEDIA, family=f"circle {circle}")

@@ -22,9 +22,9 @@ class LineFormat(CallFormat):
 
     def write_call(self, call: ToolCall) -> str:
         arguments, main = json.loads(call.arguments), _main_argument(self.tools[call.name])
-        value = arguments.get(main)
-        if list(arguments) == [main] and isinstance(value, str) and len(value.splitlines()) == 1:
-            return f"{call.name}: {value}"
+        plain = str(arguments.get(main)).strip()
+        if "\n" not in plain and _read_arguments(self.tools[call.name], plain) == arguments:
+            return f"{call.name}: {plain}"
         return f"{call.name}: {json.dumps(arguments, ensure_ascii=False)}"
 
     def write_result(self, text: str) -> str:
@@ -35,15 +35,13 @@ class LineFormat(CallFormat):
 
     def _parse(self, text: str) -> ParsedTurn:
         lines = text.strip().split("\n")
-        calls = [self._read_line(line, is_whole_turn=len(lines) == 1) for line in lines]
+        matches = [_LABELLED_LINE.fullmatch(line) for line in lines]
+        is_all_calls = all(match and match[1].lower() != "answer" for match in matches)
+        calls = [match and self._read_line(match[1], match[2].strip(), is_all_calls) for match in matches]
         free_lines = [line for line, call in zip(lines, calls, strict=True) if call is None]
         return ParsedTurn("\n".join(free_lines), [call for call in calls if call is not None])
 
-    def _read_line(self, line: str, *, is_whole_turn: bool) -> ParsedCall | None:
-        match = _LABELLED_LINE.fullmatch(line)
-        if match is None:
-            return None
-        label, rest = match[1], match[2].strip()
+    def _read_line(self, label: str, rest: str, is_all_calls: bool) -> ParsedCall | None:
         if tool := self.tools.get(label) or self.tools.get(label.lower()):
             arguments = _read_arguments(tool, rest)
             if arguments is None:
@@ -51,7 +49,7 @@ class LineFormat(CallFormat):
             return self._call(tool.name, arguments)
         # Prose has labels too ("Note: ..."), so an unknown one counts as a call only if it looks like one.
         is_near_miss = difflib.get_close_matches(label.lower(), self.tools, cutoff=0.8)
-        if label.lower() != "answer" and (is_near_miss or (is_whole_turn and label.islower())):
+        if label.lower() != "answer" and (is_near_miss or (is_all_calls and label.islower())):
             return self._unknown_tool(label, rest)
         return None
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from agent_rl_proto.errors import describe
 from agent_rl_services.chat.tokenizer import ChatTokenizer
 from agent_rl_services.engines.base import EngineError, Sample, SampleRequest
+from agent_rl_services.engines.cpu_decoding import speed_up_decoding
 from agent_rl_services.engines.decoders import Decoder, FlatDecoder, Stream, TreeDecoder
 from agent_rl_services.models.model_thread import ModelThread
 from agent_rl_services.models.network import Network
@@ -39,6 +40,7 @@ class LocalEngine:
     def __init__(
         self, network: Network, tokenizer: ChatTokenizer, settings: EngineSettings, thread: ModelThread
     ) -> None:
+        speed_up_decoding(network)
         self._network = network
         self._tokenizer = tokenizer
         self._max_batch = settings.max_batch

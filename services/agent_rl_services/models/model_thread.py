@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import os
 import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,9 @@ class ModelThread:
 
     def __init__(self) -> None:
         _keep_freed_memory()
+        # Read when torch loads. By default an idle worker spins for milliseconds, and beside another busy
+        # program that makes every operation wait for the scheduler.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
         self._executor = ThreadPoolExecutor(1, thread_name_prefix="model")
 
     async def run(self, job: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

@@ -46,7 +46,9 @@ class Network:
         return replace(self, module=copy.deepcopy(self.module, shared).requires_grad_(False).eval())
 
     def enable_gradient_checkpointing(self) -> None:
-        self.module.gradient_checkpointing_enable({"use_reentrant": False})
+        # transformers is renaming this method.
+        enable = getattr(self.module, "activation_checkpointing_enable", None) or self.module.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
         # Layers checkpoint only in training mode. Their children stay out of it, so that dropout stays off.
         for layer in self.module.modules():
             if isinstance(layer, GradientCheckpointingLayer):

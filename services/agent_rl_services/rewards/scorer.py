@@ -31,7 +31,7 @@ class Scorer:
         for name, source in self._sources.items():
             try:
                 value = source(episode, episode.task) if name in ANSWER_SOURCES else await self._ask(source, episode)
-                if value is None:
+                if value is None or (isinstance(value, Mapping) and any(part is None for part in value.values())):
                     return
                 rewards += _named_rewards(value, name, len(episode.turns))
             except (Exception, SystemExit) as error:

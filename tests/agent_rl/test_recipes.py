@@ -1,0 +1,102 @@
+from pathlib import Path
+
+import pytest
+
+from agent_rl.learner.objective import Objective
+from agent_rl.recipes.keys import as_table, flatten
+from agent_rl.recipes.loading import default_folder, load_recipe, parse_overrides
+from agent_rl.recipes.schema import Recipe
+from agent_rl_proto.errors import UserError
+
+
+def load(*assignments, source="search"):
+    return load_recipe(source, parse_overrides(assignments))
+
+
+def test_paths_are_relative_to_the_recipe_and_those_in_overrides_to_the_working_directory(tmp_path, monkeypatch):
+    (tmp_path / "project" / "base").mkdir(parents=True)
+    (tmp_path / "project" / "recipe.toml").write_text("""
+        model.name = "base"
+        tasks.train = "questions.jsonl"
+        tools = { use = ["search", "mine.py", "grpc://127.0.0.1:1"], search.corpus = "../passages.jsonl" }
+        reward.use = "mine.py:score"
+        replay.store = "sqlite:///elsewhere.db"
+    """)
+    monkeypatch.chdir(tmp_path)
+    recipe = load("tasks.eval=held.jsonl", source="project/recipe.toml")
+    assert (recipe.model.name, recipe.tasks.train) == (
+        f"{tmp_path}/project/base",
+        f"{tmp_path}/project/questions.jsonl",
+    )
+    assert recipe.tools.use == ["search", f"{tmp_path}/project/mine.py", "grpc://127.0.0.1:1"]
+    assert recipe.reward.use == [f"{tmp_path}/project/mine.py:score"]
+    assert (recipe.tools.search.corpus, recipe.tasks.eval) == (tmp_path / "passages.jsonl", f"{tmp_path}/held.jsonl")
+    assert recipe.replay.store == "sqlite:///elsewhere.db"
+
+
+def test_override_values_are_toml_and_plain_words_need_no_quotes():
+    recipe = load("learn.learning_rate=1e-3", "reward.use=[f1, exact_match]", "learn.loss_params={clip_high=0.3}")
+    assert (recipe.learn.learning_rate, recipe.reward.use) == (1e-3, ["f1", "exact_match"])
+    assert recipe.learn.loss_params == {"clip_high": 0.3}
+
+
+def test_a_recipe_with_no_task_file_starts_from_the_default_run(tmp_path):
+    (tmp_path / "short.toml").write_text("learn.steps = 3")
+    assert load(source=tmp_path / "short.toml") == load("learn.steps=3")
+    assert load("tasks.train=mine.jsonl", source=tmp_path / "short.toml").tools.use == []
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("learn.stpes=3", "Unknown key 'learn.stpes'. Did you mean 'learn.steps'?"),
+        ("lern.steps=3", "Unknown key 'lern.steps'. Did you mean 'learn.steps'?"),
+        ("learn.group_size=3", "Did you mean 'rollout.group_size'?"),
+        ("learn.steps=-1", "learn.steps = -1: Input should be greater than or equal to 0"),
+        ("learn.learning_rate=nan", "learn.learning_rate = nan"),
+        ("rollout.format=xml", "'auto', 'hermes' or 'line'"),
+        ("rollout.top_p=0.9", "another distribution"),
+        ("learn.steps", "write section.key=value"),
+        ("learn.steps.x=1", "'steps' is given both a value and keys"),
+        ("learn.advantage=grop", "Did you mean 'grpo'?"),
+        ("learn.advantage_params.gama=1", "Did you mean 'gamma'?"),
+        ("learn.advantage_params.gamma=2", "gamma = 2: Input should be less than or equal to 1"),
+    ],
+)
+def test_a_mistake_names_its_key(assignment, message):
+    with pytest.raises(UserError) as error:
+        Objective(load(assignment))
+    assert message in str(error.value)
+
+
+def test_a_mistake_in_a_file_names_the_file(tmp_path):
+    path = tmp_path / "mine.toml"
+    for text, message in [
+        ("[learn]\nstep = 3", "mine.toml: Unknown key 'learn.step'"),
+        ("\n[learn", "mine.toml is not valid TOML"),
+    ]:
+        path.write_text(text)
+        with pytest.raises(UserError, match=message):
+            load(source=path)
+
+
+def test_groups_of_one_are_refused_where_they_could_teach_nothing():
+    with pytest.raises(UserError, match="every advantage would be 0"):
+        Objective(Recipe(rollout={"group_size": 1}))
+
+
+def test_only_the_same_run_gets_the_same_default_folder():
+    folders = [default_folder("search", load(*change)) for change in ([], ["learn.steps=999"], ["seed=1"], ["seed=2"])]
+    assert folders[0] == folders[1] == Path("runs/search")
+    assert len(set(folders)) == 3
+
+
+def test_the_saved_recipe_has_no_password():
+    assert (
+        as_table(load("replay.store=postgresql://me:p@ss@host/db"))["replay"]["store"] == "postgresql://me:***@host/db"
+    )
+
+
+def test_every_key_is_in_the_manual():
+    manual = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
+    assert [key for key in flatten(Recipe().model_dump()) if f"`{key}`" not in manual] == []

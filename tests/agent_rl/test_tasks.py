@@ -1,0 +1,115 @@
+import json
+
+import pytest
+
+from agent_rl.recipes.loading import load_recipe
+from agent_rl.runs.evaluation import summarise
+from agent_rl.tasks.order import task_at
+from agent_rl.tasks.reading import read_tasks
+from agent_rl_proto.errors import UserError
+from agent_rl_proto.records import Ending, Message
+from agent_rl_storage.queries import Outcome
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(*records):
+        (tmp_path / "mine.jsonl").write_text("\n".join(map(json.dumps, records)))
+        return read_tasks(str(tmp_path / "mine.jsonl"))
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("fields", "answers"),
+    [
+        ({"answer": "cat"}, ("cat",)),
+        ({"Answer ": ["cat"]}, ("cat",)),
+        ({"answers": {"text": ["cat", "cat"], "answer_start": [0, 0]}}, ("cat",)),
+        ({"golden_answers": ["cat", 0, 2.0], "answer": None}, ("cat", "0", "2")),
+        ({"answer": 0}, ("0",)),
+    ],
+)
+def test_answers_in_their_usual_shapes(read, fields, answers):
+    assert read({"question": "What?", **fields}).tasks[0].answers == answers
+
+
+def test_other_fields_stay_in_the_tasks_data(read):
+    (task,) = read({"id": 0, "prompt": [{"role": "user", "content": "Hi"}], "level": 3}).tasks
+    assert (task.id, task.prompt, task.data) == ("0", (Message("user", "Hi"),), {"level": 3})
+
+
+@pytest.mark.parametrize(
+    ("records", "message"),
+    [
+        ([], "holds no tasks"),
+        ([{"id": 0, "question": "a"}, {"id": "0", "question": "b"}], "id '0': .*line 1 and .*line 2"),
+        ([{"question": "a"}, {"qestion": "b"}], "line 2: the task has no 'question'. Its other fields: qestion"),
+        ([{"query": "a", "answer": "b"}], "line 1: the task has no 'question'"),
+        ([{"question": "a"}, "b"], "line 2: a task must be a JSON object"),
+        ([{"question": "a", "answer": {"x": 1}}], "line 1: an answer must be text or a number"),
+        ([{"prompt": [{"content": "a"}]}], "line 1: each message of a prompt needs a 'role'"),
+        ([{"data": [{"paragraphs": [{"context": "c"}]}]}], "article 1, paragraph 1: 'qas' must be a list"),
+    ],
+)
+def test_a_bad_task_is_named_by_its_place(read, records, message):
+    with pytest.raises(UserError, match=message):
+        read(*records)
+
+
+def test_squad_files_carry_passages_and_are_split_by_paragraph(read):
+    paragraphs = [
+        {
+            "context": f"Text {p}.",
+            "qas": [{"id": f"{p}-{q}", "question": "Q?", "answers": [{"text": "A"}]} for q in range(3)],
+        }
+        for p in range(10)
+    ]
+    found = read({"data": [{"title": "Some_Title", "paragraphs": paragraphs}]})
+    assert (len(found.passages), found.passages[0].title) == (10, "Some Title")
+    train, held_out = found.split(0.25, most=100)
+    assert (len(train), len(held_out)) == (21, 9)
+    assert not {task.id[0] for task in train} & {task.id[0] for task in held_out}
+
+
+def test_a_repeated_question_is_never_on_both_sides_and_something_is_left_to_train_on(read):
+    train, held_out = read(*({"question": question} for question in ["Why?", "why? ", "How?", "How?"])).split(0.9, 100)
+    assert [len({task.prompt.lower() for task in side}) for side in (train, held_out)] == [1, 1]
+
+
+def test_the_encyclopedia_holds_out_whole_people_and_a_third_is_two_hop():
+    found, settings = read_tasks("encyclopedia"), load_recipe("search").tasks
+    train, held_out = found.split(settings.eval_share, settings.max_eval)
+    assert len(held_out) >= 100
+    assert 3 * sum(task.data["hops"] == 2 for task in held_out) == len(held_out)
+    people = [{name for task in side for name in task.data["searches"]} for side in (train, held_out)]
+    assert not people[0] & people[1]
+    pages = {passage.title: passage.text for passage in found.passages}
+    for task in held_out:
+        first, last = task.data["searches"][0], task.data["searches"][-1]
+        assert task.answers[0] in pages[last]
+        assert first == last or task.answers[0] not in pages[first]
+
+
+@pytest.mark.outside
+def test_xquad_is_read_whole(shared_data):
+    found = read_tasks(str(shared_data / "search_qa" / "xquad.en.json"))
+    assert (len(found.tasks), len(found.passages)) == (1190, 240)
+    assert {len(task.answers) for task in found.tasks} == {1}
+    assert len(found.split(0.15, 200)[1]) >= 150
+
+
+def test_every_pass_visits_each_task_once_in_a_new_order():
+    first, second = ([task_at(position, 20, seed=1) for position in range(start, start + 20)] for start in (0, 20))
+    assert sorted(first) == sorted(second) == list(range(20))
+    assert first != second
+
+
+def test_scores_leave_out_and_count_what_has_no_score():
+    def outcome(group, reward, ending=Ending.TERMINATED):
+        return Outcome("id", group, ending, None, None, reward, None if reward is None else reward >= 1)
+
+    outcomes = [outcome("a", reward) for reward in (1, 0, 0, 0.5)] + [outcome("b", reward) for reward in (0, 0, None)]
+    score = summarise([*outcomes, outcome("b", None, Ending.FAILED)])
+    assert [score[name] for name in ("tasks", "episodes", "failed", "unscored", "reward")] == [2, 8, 1, 1, 0.25]
+    assert score["pass_at_k"] == {"1": 0.125, "2": 0.25, "3": 0.75, "4": 1.0}

@@ -1,0 +1,56 @@
+import functools
+import os
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from agent_rl_services.models.model_thread import ModelThread
+from agent_rl_storage.database import Database
+
+# Tiny models run faster on one thread, here and in the commands that tests start.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Gives the folder of a tiny random model of some architecture."""
+    from tests import tiny
+
+    @functools.cache
+    def build(architecture):
+        return tiny.save_model(tmp_path_factory.mktemp(architecture), tiny.build_model(architecture))
+
+    return lambda architecture="llama": build(architecture)
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tiny_model):
+    from agent_rl_services.chat.tokenizer import ChatTokenizer
+
+    return ChatTokenizer.load(tiny_model())
+
+
+@pytest.fixture
+def thread():
+    with closing(ModelThread()) as model_thread:
+        yield model_thread
+
+
+@pytest.fixture
+def database(tmp_path):
+    with closing(Database(tmp_path / "replay.db", create=True)) as opened:
+        yield opened
+
+
+@pytest.fixture
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("../shared/data is not there")
+    return folder

@@ -1,0 +1,170 @@
+import json
+import random
+
+import peft
+import pytest
+import torch
+import transformers
+
+import agent_rl
+from tests import tiny
+
+HYBRID = {"learn__demonstration_weight": 0.5, "reward__use": "exact_match"}
+
+
+def stored(project):
+    with agent_rl.ReplayStore(project.run) as store:
+        return list(store.episodes())
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_the_saved_model_loads_without_us_and_gives_the_same_answers(project, lora_rank):
+    summary = project.train(model__lora_rank=lora_rank)
+    loader = peft.AutoPeftModelForCausalLM if lora_rank else transformers.AutoModelForCausalLM
+    model, tokenizer = (kind.from_pretrained(summary["model"]) for kind in (loader, transformers.AutoTokenizer))
+    before, after = ([e for e in stored(project) if f".eval-{version}." in e.id] for version in (0, 3))
+    assert [e.turns[0].token_ids for e in before] != [e.turns[0].token_ids for e in after]
+    for episode in after:
+        chat = [{"role": message.role, "content": message.content} for message in episode.messages[:2]]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        assert (
+            model.generate(**prompt, max_new_tokens=6, do_sample=False)[0].tolist() == episode.turns[0].sequence.ids()
+        )
+
+
+def test_an_earlier_runs_adapter_goes_on_training(project):
+    first = project.train()
+    second = project.train(project.folder / "second", model__name=first["model"], learn__kl_weight=0.1)
+    assert second["eval_before"] == first["eval_after"]
+    assert project.metrics(project.folder / "second")[0]["kl"] == pytest.approx(0, abs=1e-6)
+
+
+async def test_the_api_works_inside_a_running_event_loop(project):
+    summary = project.train()
+    assert agent_rl.evaluate(project.folder / "recipe.toml", model=summary["model"])["reward"] == summary["eval_after"]
+
+
+def test_each_step_learns_from_episodes_of_the_current_weights(project):
+    project.train(rollout__temperature=0.6, learn__schedule="linear")
+    assert max(line["logprob_gap"] for line in project.metrics()) < 1e-4
+    assert [line["learning_rate"] for line in project.metrics()] == pytest.approx([0.01, 0.01 * 2 / 3, 0.01 / 3])
+    with agent_rl.ReplayStore(project.run) as store:
+        lags = store.sql("SELECT DISTINCT step - oldest_version AS lag FROM uses JOIN turns USING (episode_id, turn)")
+    assert lags == [{"lag": 1}]
+
+
+def test_a_group_with_no_success_is_joined_by_one_demonstration_outside_the_reported_reward(project):
+    project.train(**HYBRID)
+    assert [(m["reward"], m["demonstrations"], m["demonstration_share"]) for m in project.metrics()] == [
+        (0, 2, 0.2)
+    ] * 3
+    with agent_rl.ReplayStore(project.run) as store:
+        used = store.sql("SELECT DISTINCT source, advantage FROM uses JOIN episodes ON id = episode_id ORDER BY 1")
+    assert used == [{"source": "demonstration", "advantage": 0.5}, {"source": "sampled", "advantage": 0}]
+    demonstration = next(episode for episode in stored(project) if episode.source == "demonstration")
+    assert [turn.text for turn in demonstration.turns] == [
+        f"search: {demonstration.task.prompt}",
+        f"answer: {demonstration.task.answers[0]}",
+    ]
+
+
+def test_a_group_with_a_success_gets_no_demonstration(project):
+    project.train(**HYBRID, reward__success_at=0)
+    assert {episode.source for episode in stored(project)} == {"sampled"}
+
+
+def test_the_warm_up_clones_each_derivable_demonstration_once(project):
+    project.write("corpus.jsonl", *(json.dumps({"text": f"P{n} was born in {'CX'[n % 2]}{n}."}) for n in range(20)))
+    summary = project.train(reward__use="f1", learn__clone_episodes=100, learn__clone_batch_size=2, learn__steps=0)
+    derivable = [episode for episode in stored(project) if episode.source == "demonstration" and episode.success]
+    assert {int(episode.task.answers[0][1:]) % 2 for episode in derivable} == {0}
+    assert sum(line["demonstrations"] for line in project.metrics()) == len(derivable) >= 7
+    assert project.metrics()[-1]["loss"] < project.metrics()[0]["loss"]
+    assert list(summary["evaluations"]) == ["before", "after_cloning", "after"]
+
+
+def test_a_token_limit_that_leaves_nothing_to_learn_is_pointed_out_and_the_metrics_stay_finite(project, capfd):
+    project.train(reward__use="exact_match", rollout__max_turn_tokens=1)
+    assert "100% of episodes were truncated and 100% of groups have equal rewards" in capfd.readouterr().err
+    assert [(line["trained_tokens"], line["version"]) for line in project.metrics()] == [(0, 0)] * 3
+    json.dumps(project.metrics(), allow_nan=False)
+
+
+def test_repeated_nan_gradients_publish_nothing_and_stop_the_run(project):
+    project.write("loss.py", "def broken(tokens):", "    return tokens.logprobs * float('nan')")
+    with pytest.raises(agent_rl.RunStopped, match="not finite 3 times"):
+        project.train(learn__loss=f"{project.folder}/loss.py:broken", learn__steps=10)
+    assert [line["version"] for line in project.metrics()] == [0, 0, 0]
+
+
+def test_a_reward_that_sometimes_raises_costs_only_those_episodes(project):
+    project.write("reward.py", "def score(episode, task):", "    return 1 / (3 - episode.index)")
+    project.train()
+    assert [(line["unscored"], line["reward"]) for line in project.metrics()] == [(2, pytest.approx(11 / 18))] * 3
+
+
+def test_a_run_stops_with_a_checkpoint_when_most_episodes_have_no_score(project):
+    project.write("reward.py", "def score(episode, task):", "    return None if episode.index else 1")
+    with pytest.raises(agent_rl.RunStopped, match=r"51 of the last \d+ episodes failed or went unscored"):
+        project.train(learn__steps=50)
+    assert [path.name for path in (project.run / "checkpoints").iterdir()] == ["update-000008"]
+
+
+def test_a_tiny_model_learns_a_two_turn_task_from_rewards_alone(project):
+    """It must open the door that the question names, then say what it saw."""
+    doors, colours = ["Paris", "Rome"], ["red", "blue", "green"]
+    project.write(
+        "doors.py",
+        "import random",
+        "from agent_rl_tools import tool",
+        "@tool",
+        "def peek(door: str) -> str:",
+        f"    return draw.choice({colours})",
+        "draw = random.Random(0)",
+        "def score(episode, task):",
+        "    seen = [m.content for m in episode.messages if m.role == 'tool']",
+        "    return episode.turns[0].text == f'peek: {task.prompt}' and episode.answer in seen[:1]",
+    )
+    project.write("tasks.jsonl", *(json.dumps({"question": door}) for door in doors))
+    project.write("held.jsonl", *(json.dumps({"question": door}) for door in doors * 20))
+    summary = project.train(
+        model__name=tiny.save_model(project.folder / "babbler", babbler(doors, colours)),
+        model__lora_rank=0,
+        tasks__eval=project.folder / "held.jsonl",
+        tools__use=[f"{project.folder}/doors.py"],
+        reward__use=[f"{project.folder}/doors.py:score"],
+        rollout__group_size=16,
+        rollout__max_turns=2,
+        rollout__concurrency=1000,
+        learn__steps=60,
+        learn__learning_rate=2e-3,
+        eval__temperature=1.0,
+    )
+    assert {episode.source for episode in stored(project)} == {"sampled"}
+    assert summary["eval_before"] < 0.3
+    assert summary["eval_after"] >= 0.9
+
+
+def babbler(doors, colours):
+    """A model that can write calls and answers, and picks among them at random whatever it has read."""
+    model, tokenizer, chance = tiny.build_model(initializer_range=0.05), tiny.build_tokenizer(), random.Random(0)
+    system = "Reply with one of these lines:\npeek: <door>\nanswer: <answer> - Give the final answer."
+    replies = [f"peek: {door}" for door in doors] + [f"answer: {colour}" for colour in colours]
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    for _ in range(150):
+        turns = lambda: [
+            system,
+            chance.choice(doors),
+            chance.choice(replies),
+            f"result: {chance.choice(colours)}",
+            chance.choice(replies),
+        ]  # noqa: E731
+        roles = ["system", "user", "assistant", "user", "assistant"]
+        chats = [
+            [{"role": role, "content": text} for role, text in zip(roles, turns(), strict=True)] for _ in range(16)
+        ]
+        ids = tokenizer.apply_chat_template(chats, return_tensors="pt")["input_ids"]
+        model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model

@@ -1,0 +1,46 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from agent_rl_services.models.flex_attention import FlexAttention
+from agent_rl_services.models.loading import load_network
+from agent_rl_services.models.tree import TokenTree
+from agent_rl_services.models.tree_attention import RunAttention
+from agent_rl_services.settings import ModelSettings
+from tests import tiny
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=8))
+def test_a_tree_has_one_node_for_each_distinct_prefix(sequences):
+    tree = TokenTree.of(sequences)
+    assert len(tree.tokens) == len({tuple(s[:n]) for s in sequences for n in range(1, len(s) + 1)})
+    assert [[tree.tokens[node] for node in path] for path in tree.paths] == sequences
+    assert [node for run in tree.runs for node in run.nodes] == list(range(len(tree.tokens)))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("attention", [RunAttention, FlexAttention])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+@torch.no_grad()
+def test_logits_on_a_big_tree_are_those_of_each_path(tiny_model, architecture, attention):
+    network = load_network(ModelSettings(name=tiny_model(architecture)), trainable=False)
+    torch.manual_seed(0)
+    trunk, *limbs = (torch.randint(3, 300, (size,)).tolist() for size in (150, 1100, 200, 200, 3, 1))
+    sequences = [trunk[:50] + limbs[0], *(trunk + limb for limb in limbs), limbs[1]]
+    tree = TokenTree.of(sequences)
+    logits = network.logits(tree.tokens, range(len(tree.tokens)), attention(tree.runs, network.device))
+    stock = tiny.stock_copy(network, tiny_model(architecture))
+    for sequence, path in zip(sequences, tree.paths, strict=True):
+        torch.testing.assert_close(logits[path], stock(torch.tensor([sequence])).logits[0], atol=1e-4, rtol=0)
+
+
+def test_a_model_whose_logits_differ_on_a_tree_reads_flat(tiny_model, caplog):
+    network = load_network(ModelSettings(name=tiny_model()), trainable=False)
+    network.module.set_attn_implementation("sdpa")
+    network.tree_attention = None
+    # A layer that mixes neighbouring rows without saying so in the config.
+    network.module.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
+    network.enable_trees()
+    assert network.tree_attention is None
+    assert network.module.config._attn_implementation == "sdpa"
