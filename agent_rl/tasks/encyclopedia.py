@@ -29,7 +29,7 @@ _CIRCLE_SIZE = 4
 
 
 def generate_encyclopedia() -> TaskSet:
-    """One page and three questions a person, one of them two-hop. The same every time.
+    """Three one-sentence pages and three questions a person, one of them two-hop.
 
     People come in circles in which each is the mentor of the next, so holding out a circle holds out
     everyone its questions touch.
@@ -44,15 +44,15 @@ def generate_encyclopedia() -> TaskSet:
         job = dict(zip(people, chance.sample(_JOBS.split(), _CIRCLE_SIZE), strict=True))
         for position, person in enumerate(people):
             mentor = people[position - 1]
-            page = f"{person} was born in {city[person]}, works as a {job[person]}, and has the mentor {mentor}."
-            found.passages.append(Passage(page, title=person))
+            facts = [f"was born in {city[person]}", f"has a job as a {job[person]}", f"has the mentor {mentor}"]
+            found.passages += [Passage(f"{person} {fact}.", title=person) for fact in facts]
             one_hop = [
-                (f"Where was {person} born?", city[person], [person]),
-                (f"What is the job of {person}?", job[person], [person]),
+                (f"Where was {person} born?", city[person], [f"{person} born"]),
+                (f"What is the job of {person}?", job[person], [f"{person} job"]),
             ]
             two_hop = [
-                (f"Where was the mentor of {person} born?", city[mentor], [person, mentor]),
-                (f"What is the job of the mentor of {person}?", job[mentor], [person, mentor]),
+                (f"Where was the mentor of {person} born?", city[mentor], [f"{person} mentor", f"{mentor} born"]),
+                (f"What is the job of the mentor of {person}?", job[mentor], [f"{person} mentor", f"{mentor} job"]),
             ]
             for question, answer, searches in [*one_hop, chance.choice(two_hop)]:
                 data = {"hops": len(searches), "searches": searches}

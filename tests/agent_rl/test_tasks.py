@@ -9,6 +9,8 @@ from agent_rl.tasks.reading import read_tasks
 from agent_rl_proto.errors import UserError
 from agent_rl_proto.records import Ending, Message
 from agent_rl_storage.queries import Outcome
+from agent_rl_tools.search import search_tool
+from agent_rl_tools.settings import SearchSettings
 
 
 @pytest.fixture
@@ -82,13 +84,20 @@ def test_the_encyclopedia_holds_out_whole_people_and_a_third_is_two_hop():
     train, held_out = found.split(settings.eval_share, settings.max_eval)
     assert len(held_out) >= 100
     assert 3 * sum(task.data["hops"] == 2 for task in held_out) == len(held_out)
-    people = [{name for task in side for name in task.data["searches"]} for side in (train, held_out)]
+    people = [
+        {query.rpartition(" ")[0] for task in side for query in task.data["searches"]} for side in (train, held_out)
+    ]
     assert not people[0] & people[1]
-    pages = {passage.title: passage.text for passage in found.passages}
-    for task in held_out:
-        first, last = task.data["searches"][0], task.data["searches"][-1]
-        assert task.answers[0] in pages[last]
-        assert first == last or task.answers[0] not in pages[first]
+
+
+def test_an_encyclopedia_question_is_answered_by_its_last_search_and_no_sooner(tmp_path):
+    found = read_tasks("encyclopedia")
+    (tmp_path / "pages.json").write_text(json.dumps([vars(passage) for passage in found.passages]))
+    search = search_tool(SearchSettings(corpus=tmp_path / "pages.json", top_k=1, unit="sentence"))
+    for task in found.tasks:
+        *earlier, last = map(search, task.data["searches"])
+        assert task.answers[0] in last
+        assert not any(task.answers[0] in result for result in earlier)
 
 
 @pytest.mark.outside

@@ -158,7 +158,7 @@ def babbler(doors, colours):
             chance.choice(replies),
             f"result: {chance.choice(colours)}",
             chance.choice(replies),
-        ]  # noqa: E731
+        ]
         roles = ["system", "user", "assistant", "user", "assistant"]
         chats = [
             [{"role": role, "content": text} for role, text in zip(roles, turns(), strict=True)] for _ in range(16)

@@ -47,7 +47,9 @@ class Network:
 
     def enable_gradient_checkpointing(self) -> None:
         # transformers is renaming this method.
-        enable = getattr(self.module, "activation_checkpointing_enable", None) or self.module.gradient_checkpointing_enable
+        enable = (
+            getattr(self.module, "activation_checkpointing_enable", None) or self.module.gradient_checkpointing_enable
+        )
         enable({"use_reentrant": False})
         # Layers checkpoint only in training mode. Their children stay out of it, so that dropout stays off.
         for layer in self.module.modules():

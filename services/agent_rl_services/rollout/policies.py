@@ -94,7 +94,8 @@ class ScriptedPolicy(WrittenPolicy):
         if len(episode.turns) < len(self._script):
             call = self._script[len(episode.turns)]
             arguments, _ = read_object(call.arguments)
-            if all(_appears(str(value), [m.content for m in seen]) for value in (arguments or {}).values()):
+            known_words = {word for message in seen for word in normalised_words(message.content)}
+            if all(known_words.issuperset(normalised_words(str(value))) for value in (arguments or {}).values()):
                 return self._format.write_call(call)
         else:
             results = [message.content for message in seen if message.role == "tool"]
