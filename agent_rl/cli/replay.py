@@ -48,7 +48,7 @@ def sql(query: str, store: Store, as_json: AsJson = False) -> None:
     if as_json:
         print_json(rows)
         return
-    for cells in [rows[0].keys(), *(row.values() for row in rows)] if rows else []:
+    for cells in [list(rows[0]), *(list(row.values()) for row in rows)] if rows else []:
         print("\t".join(map(_cell, cells)))
 
 

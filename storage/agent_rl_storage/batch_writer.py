@@ -21,7 +21,7 @@ class BatchWriter:
 
     async def write(self, update: EpisodeUpdate) -> bool:
         """Return once the update is committed, or with False if its attempt no longer holds the episode."""
-        done = asyncio.get_running_loop().create_future()
+        done: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._waiting.append((update, done))
         if self._committing is None or self._committing.done():
             self._committing = asyncio.create_task(self._commit_waiting())

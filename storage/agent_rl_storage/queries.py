@@ -40,7 +40,7 @@ class Outcome:
 
 
 def outcomes(database: Database, group_ids: Sequence[str]) -> list[Outcome]:
-    query = sa.select(_episodes["id", "group_id", "ending", "reason", "error", "total_reward", "success"])
+    query = sa.select(*_episodes["id", "group_id", "ending", "reason", "error", "total_reward", "success"])
     with database.reading() as connection:
         return [
             Outcome(row.id, row.group_id, row.ending and Ending(row.ending), *row[3:])

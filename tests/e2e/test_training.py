@@ -150,19 +150,11 @@ def babbler(doors, colours):
     model, tokenizer, chance = tiny.build_model(initializer_range=0.05), tiny.build_tokenizer(), random.Random(0)
     system = "Reply with one of these lines:\npeek: <door>\nanswer: <answer> - Give the final answer."
     replies = [f"peek: {door}" for door in doors] + [f"answer: {colour}" for colour in colours]
+    results = [f"result: {colour}" for colour in colours]
+    slots = [("system", [system]), ("user", doors), ("assistant", replies), ("user", results), ("assistant", replies)]
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
     for _ in range(150):
-        turns = lambda: [
-            system,
-            chance.choice(doors),
-            chance.choice(replies),
-            f"result: {chance.choice(colours)}",
-            chance.choice(replies),
-        ]
-        roles = ["system", "user", "assistant", "user", "assistant"]
-        chats = [
-            [{"role": role, "content": text} for role, text in zip(roles, turns(), strict=True)] for _ in range(16)
-        ]
+        chats = [[{"role": role, "content": chance.choice(texts)} for role, texts in slots] for _ in range(16)]
         ids = tokenizer.apply_chat_template(chats, return_tensors="pt")["input_ids"]
         model(input_ids=ids, labels=ids).loss.backward()
         optimizer.step()

@@ -36,7 +36,7 @@ def assert_exact(stock, asked, sample):
 async def test_logprobs_are_those_of_stock_transformers(start, tiny_model, architecture):
     network, engine = start(architecture)
     assert (network.tree_attention is None) == (architecture == "lfm2")
-    requests = [request(PROMPT[: 20 + 9 * n] + [100 + n], n, temperature=t) for n, t in enumerate([1, 0.6, 0, 1, 0.6])]
+    requests = [request([*PROMPT[: 20 + 9 * n], 100 + n], n, temperature=t) for n, t in enumerate([1, 0.6, 0, 1, 0.6])]
     samples = await asyncio.gather(*map(engine.sample, requests))
     stock = tiny.stock_copy(network, tiny_model(architecture))
     for asked, sample in zip(requests, samples, strict=True):

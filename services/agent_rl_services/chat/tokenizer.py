@@ -95,7 +95,7 @@ class ChatTokenizer:
         encoding = self._plain.encode(text, add_special_tokens=False)
         if len(encoding) <= max_tokens:
             return text, 0
-        return text[: encoding.token_to_chars(max_tokens)[0]], len(encoding) - max_tokens
+        return text[: encoding.offsets[max_tokens][0]], len(encoding) - max_tokens
 
     def _encode(self, text: str, at_start: bool = False) -> tuple[int, ...]:
         if _ESCAPE in text:

@@ -38,10 +38,8 @@ class FlexAttention(RunAttention):
         if window not in self._block_masks:
             self._block_masks[window] = self._block_mask(window)
         squash = None if cap is None else lambda score, *_: torch.tanh(score / cap) * cap
-        kernel = _compiled_kernel() if query.is_cuda else flex_attention
-        output = kernel(query, key, value, squash, self._block_masks[window], scale=scale, enable_gqa=True)
-        assert isinstance(output, Tensor)
-        return output
+        kernel: Callable[..., Tensor] = _compiled_kernel() if query.is_cuda else flex_attention
+        return kernel(query, key, value, squash, self._block_masks[window], scale=scale, enable_gqa=True)
 
     def _block_mask(self, window: int | None) -> BlockMask:
         size, depth, last_descendant = len(self.positions), self.positions, self._last_descendant

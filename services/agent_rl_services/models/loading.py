@@ -42,8 +42,9 @@ def _load_base(name: str, dtype: torch.dtype) -> Any:
     transformers.logging.disable_progress_bar()
     # An adapter records this name, and must find its base model from any working directory.
     name = str(Path(name).resolve()) if Path(name).is_dir() else name
+    loader: Any = transformers.AutoModelForCausalLM
     try:
-        module, report = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
+        module, report = loader.from_pretrained(name, dtype=dtype, output_loading_info=True)
     except Exception as error:
         raise UserError(f"model.name: '{name}' cannot be loaded as a language model ({describe(error)}).") from None
     if missing := sorted(report["missing_keys"]):

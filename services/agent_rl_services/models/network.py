@@ -68,11 +68,11 @@ class Network:
         return (logits if len(logits) == len(rows) else logits[keep]).float()  # Some models keep every row.
 
     def attention_for(self, runs: Sequence[Run]) -> RunAttention | None:
-        return self.tree_attention and self.tree_attention(runs, self.device)
+        return self.tree_attention(runs, self.device) if self.tree_attention else None
 
     def enable_trees(self) -> None:
         """Switch to the best tree attention that gives the same logits as the model's own."""
-        candidates = [RunAttention]
+        candidates: list[type[RunAttention]] = [RunAttention]
         if self.device.type == "cuda":
             from agent_rl_services.models.flex_attention import FlexAttention
 

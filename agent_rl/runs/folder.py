@@ -1,0 +1,100 @@
+"""A run's folder, and the rules for resuming it."""
+
+import json
+import secrets
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from filelock import FileLock, Timeout
+
+from agent_rl.recipes.keys import as_table, defining_keys, flatten
+from agent_rl.recipes.schema import Recipe
+from agent_rl.runs import atomic
+from agent_rl_proto.errors import UserError, describe
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model = path / "model"
+        self.checkpoints = path / "checkpoints"
+        self._recipe = path / "recipe.toml"
+        self._metrics = path / "metrics.jsonl"
+        self._summary = path / "summary.json"
+        self._identity_file = path / "run.json"
+        self._identity: dict[str, Any] = {}
+
+    @property
+    def run_id(self) -> str:
+        return str(self._identity["run_id"])
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock", thread_local=False).acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another run is training in {self.path}.") from None
+        except OSError as error:
+            raise UserError(f"{self.path} cannot be the run's folder: {error.strerror}.") from None
+        with lock:
+            yield
+
+    def adopt(self, recipe: Recipe, tasks_fingerprint: str) -> None:
+        """Start a run here, or check that this recipe carries on the one that is here."""
+        if not self._identity_file.exists():
+            ours = (self._recipe, self._metrics, self._summary, self.model, self.checkpoints)
+            if taken := [path.name for path in ours if path.exists()]:
+                raise UserError(f"{self.path} is not a run's folder, and a run would overwrite its {taken[0]}.")
+        elif changes := self._changes(recipe, tasks_fingerprint):
+            if any(self.checkpoints.glob("update-*")):
+                raise UserError(
+                    f"{self.path} holds a run with other settings: {'; '.join(changes)}. Choose another folder with --out."
+                )
+            self._identity = {}  # Nothing has been learned yet, so the run simply starts again.
+        if not self._identity:
+            self._identity = {"format_version": FORMAT_VERSION, "tasks": tasks_fingerprint}
+            self.renew_run_id()
+        atomic.write_file(self._recipe, tomli_w.dumps(as_table(recipe)))
+
+    def renew_run_id(self) -> None:
+        """From now on, stored episodes are not mistaken for the ones to come. They stay under the old id."""
+        self._identity["run_id"] = secrets.token_hex(4)
+        atomic.write_file(self._identity_file, json.dumps(self._identity, indent=2))
+
+    def rewind_metrics(self, updates: int) -> None:
+        """Forget the updates after the checkpoint. There is one line for each."""
+        lines = self._metrics.read_text().splitlines(keepends=True) if self._metrics.exists() else []
+        atomic.write_file(self._metrics, "".join(line for line in lines[:updates] if line.endswith("\n")))
+
+    def log_metrics(self, metrics: dict[str, Any]) -> None:
+        with self._metrics.open("a") as file:
+            file.write(json.dumps(metrics) + "\n")
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        atomic.write_file(self._summary, json.dumps(summary, indent=2) + "\n")
+
+    def _changes(self, recipe: Recipe, tasks_fingerprint: str) -> list[str]:
+        try:
+            self._identity = json.loads(self._identity_file.read_text())
+            if self._identity["format_version"] > FORMAT_VERSION:
+                raise UserError(f"{self.path} was written by a newer agent-rl. Upgrade to resume it.")
+            saved = (
+                Recipe.model_validate(tomllib.loads(self._recipe.read_text("utf-8")))
+                if self._recipe.exists()
+                else recipe
+            )
+        except (ValueError, KeyError) as error:
+            raise UserError(f"{self.path}: run.json or recipe.toml cannot be read ({describe(error)}).") from None
+        before, now = flatten(as_table(saved)), flatten(as_table(recipe))
+        keys = sorted({*defining_keys(saved), *defining_keys(recipe)})
+        changes = [
+            f"{key} was {before.get(key)!r}, is {now.get(key)!r}" for key in keys if before.get(key) != now.get(key)
+        ]
+        return changes or ([] if self._identity["tasks"] == tasks_fingerprint else ["the tasks have changed"])

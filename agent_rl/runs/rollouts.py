@@ -1,0 +1,58 @@
+"""Gets episodes played: it asks the rollout service over gRPC, and reads the results from the store."""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
+
+from rich.console import Console
+from rich.progress import Progress
+
+from agent_rl.recipes.keys import as_table
+from agent_rl.runs.health import EpisodeGuard
+from agent_rl.runs.setup import Setup
+from agent_rl_proto import rpc
+from agent_rl_proto.records import Episode, Group
+from agent_rl_services.engines.base import Engine
+from agent_rl_services.rollout.client import RolloutClient
+from agent_rl_services.rollout.service import serve_rollouts
+from agent_rl_services.rollout.worker import Worker
+from agent_rl_storage import queries
+from agent_rl_storage.queries import Outcome
+from agent_rl_storage.work_queue import WorkQueue
+
+
+class Rollouts:
+    def __init__(self, client: RolloutClient, queue: WorkQueue) -> None:
+        self._client = client
+        self.database = queue.database
+        self.run_id = queue.run_id
+        self.guard = EpisodeGuard()
+
+    async def play(self, groups: Sequence[Group], label: str | None = None) -> list[Outcome]:
+        """Play whatever of the groups the store lacks. With a `label`, a terminal shows a progress bar."""
+        ids = [group.id_in(self.run_id) for group in groups]
+        earlier = {o.episode_id for o in await asyncio.to_thread(queries.outcomes, self.database, ids) if o.ending}
+        hidden = label is None or not sys.stderr.isatty()
+        with Progress(console=Console(stderr=True), transient=True, disable=hidden) as progress:
+            bar = progress.add_task(label or "", total=sum(group.size for group in groups))
+            async with aclosing(self._client.play(groups)) as reports:
+                async for report in reports:
+                    progress.advance(bar)
+                    if report.episode_id not in earlier:
+                        self.guard.observe(report)
+        return await asyncio.to_thread(queries.outcomes, self.database, ids)
+
+    async def collect(self, groups: Sequence[Group]) -> list[list[Episode]]:
+        await self.play(groups)
+        return await asyncio.to_thread(queries.episodes_by_group, self.database, [g.id_in(self.run_id) for g in groups])
+
+
+@asynccontextmanager
+async def open_rollouts(setup: Setup, engine: Engine, queue: WorkQueue) -> AsyncIterator[Rollouts]:
+    """Start the rollout service in this process, and connect to it."""
+    await asyncio.to_thread(queue.register, as_table(setup.recipe))
+    await asyncio.to_thread(queue.release)  # Any claims are those of an earlier process that was killed.
+    worker = Worker(setup.stage, engine, queue, setup.recipe.seed)
+    async with serve_rollouts(worker, queue) as address, rpc.open_channel(address) as channel:
+        yield Rollouts(RolloutClient(channel, queue.run_id), queue)
