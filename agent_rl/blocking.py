@@ -1,11 +1,14 @@
 """Runs a coroutine for a caller that may have an event loop of its own, as a notebook does."""
 
 import asyncio
+import logging
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, TypeVar
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -31,6 +34,7 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
     try:
         _wait_for(finished)
     except KeyboardInterrupt:
+        logger.info("Stopping. Press Ctrl-C again to stop at once.")
         task = started.result()
         with suppress(RuntimeError):  # The loop has closed already.
             task.get_loop().call_soon_threadsafe(task.cancel)

@@ -18,6 +18,7 @@ ARCHITECTURES = {
     "mistral": {"sliding_window": 5},
     "gemma2": {"head_dim": 8, "sliding_window": 5, "attn_logit_softcapping": 0.5},
     "gpt2": {},
+    "opt": {"ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.15},
     # Its convolution layers mix neighbouring tokens, so it cannot take a tree.
     "lfm2": {"layer_types": ["conv", "full_attention"]},
 }

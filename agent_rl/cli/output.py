@@ -21,8 +21,8 @@ def working(*, resumable: bool = False) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        print("Stopped." + (" The same command resumes." if resumable else ""), file=sys.stderr)
-        raise typer.Exit(130) from None
+        print("Stopped." + (" The same command resumes." if resumable else ""), file=sys.stderr, flush=True)
+        os._exit(130)  # After a second Ctrl-C, an ordinary exit would still wait for the model's thread.
     finally:
         sys.stdout.flush()
         os.dup2(saved, 1)

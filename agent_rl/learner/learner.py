@@ -10,7 +10,7 @@ from agent_rl.learner.micro_batches import MicroBatch, pack
 from agent_rl.learner.objective import TrainingTurn
 from agent_rl.methods.losses import Tokens, kl_k3
 from agent_rl.recipes.schema import LearnSettings
-from agent_rl_proto.errors import UserError
+from agent_rl_proto.errors import RunStopped, UserError
 from agent_rl_services.models.network import Network
 
 
@@ -37,6 +37,15 @@ class Learner:
         return pack(turns, self._settings.micro_batch_tokens, branching=self.network.tree_attention is not None)
 
     def accumulate(self, micro: MicroBatch) -> None:
+        try:
+            self._backpropagate(micro)
+        except torch.OutOfMemoryError:
+            raise RunStopped(
+                f"The learner ran out of memory on {len(micro.tree.tokens)} tokens. "
+                "Lower learn.micro_batch_tokens, or set learn.gradient_checkpointing."
+            ) from None
+
+    def _backpropagate(self, micro: MicroBatch) -> None:
         def for_each_token(values: Sequence[float]) -> Tensor:
             lengths = torch.tensor([len(entry.turn.token_ids) for entry in micro.turns])
             return torch.tensor(values).repeat_interleave(lengths).to(self.network.device)

@@ -24,7 +24,7 @@ class Tokens:
     advantages: "Tensor"
 
 
-@method("loss", "advantages", "behaviour_logprobs", scales_with_advantage=True)
+@method("loss", "advantages", scales_with_advantage=True)
 def ppo(
     tokens: Tokens, clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2, clip_high: Annotated[float, Field(ge=0)] = 0.28
 ) -> "Tensor":

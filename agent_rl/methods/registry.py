@@ -13,7 +13,7 @@ from agent_rl_proto.errors import UserError, describe, suggest
 from agent_rl_proto.user_code import load_function, names_function
 
 Slot = Literal["advantage", "loss"]
-Need = Literal["advantages", "behaviour_logprobs", "whole_groups"]
+Need = Literal["advantages", "whole_groups"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 _MODULES: dict[Slot, list[str]] = {"advantage": ["group_advantages", "turn_advantage"], "loss": ["losses"]}

@@ -6,14 +6,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from safetensors import SafetensorError
+
+from agent_rl_proto.errors import RunStopped
+
 PARTIAL = ".partial"
 
 
 def write_file(path: Path, text: str) -> None:
     partial = path.with_name(path.name + PARTIAL)
-    partial.write_text(text, encoding="utf-8")
-    _flush(partial)
-    partial.replace(path)
+    with writing(path):
+        partial.write_text(text, encoding="utf-8")
+        _flush(partial)
+        partial.replace(path)
 
 
 @contextmanager
@@ -22,14 +27,24 @@ def new_folder(path: Path) -> Iterator[Path]:
     partial, old = path.with_name(path.name + PARTIAL), path.with_name(path.name + ".old")
     for leftover in (partial, old):
         shutil.rmtree(leftover, ignore_errors=True)
-    partial.mkdir(parents=True)
-    yield partial
-    for file in partial.iterdir():
-        _flush(file)
-    if path.exists():
-        path.rename(old)
-    partial.rename(path)
+    with writing(path):
+        partial.mkdir(parents=True)
+        yield partial
+        for file in partial.rglob("*.*"):
+            _flush(file)
+        if path.exists():
+            path.rename(old)
+        partial.rename(path)
     shutil.rmtree(old, ignore_errors=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A full or read-only disk stops the run with a message."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise RunStopped(f"{path} could not be written: {error}") from error
 
 
 def _flush(path: Path) -> None:

@@ -1,14 +1,18 @@
 """Derives demonstrations for search tasks, by playing a script through the real tools."""
 
 import json
+import logging
 from collections.abc import Sequence
 
 from agent_rl.runs.rollouts import Rollouts
 from agent_rl.runs.setup import Setup
 from agent_rl.tasks.order import task_at
-from agent_rl_proto.records import Episode, Group, Task, ToolCall
+from agent_rl_proto.records import Ending, Episode, Group, Task, ToolCall
+
+logger = logging.getLogger(__name__)
 
 _TRIES_A_DEMONSTRATION = 10
+_TRIES_BEFORE_WARNING = 16
 
 
 class Demonstrations:
@@ -18,6 +22,7 @@ class Demonstrations:
         self._tasks = setup.train_tasks
         self._seed = setup.recipe.seed
         self._rollouts = rollouts
+        self._tried = self._found = 0
         search = setup.stage.format.tools.get("search")
         self._can_search = search is not None and "query" in search.parameters.get("properties", {})
 
@@ -29,7 +34,14 @@ class Demonstrations:
             if self._can_search and (script := _script(self._tasks[index]))
         ]
         played = await self._rollouts.collect(groups) if groups else []
-        return [episode for (episode,) in played if episode.success and episode.reason in ("answered", "done")]
+        found = [episode for (episode,) in played if episode.success and episode.ending is Ending.TERMINATED]
+        self._found += len(found)
+        if not self._found and self._tried < _TRIES_BEFORE_WARNING <= self._tried + len(indices):
+            reasons = ", ".join(sorted({str(episode.reason) for (episode,) in played}))
+            cause = f"the scripts end as: {reasons}" if played else "that takes a search tool, questions and answers"
+            logger.warning("No demonstration could be derived for any task so far (%s).", cause)
+        self._tried += len(indices)
+        return found
 
     async def for_cloning(self, count: int) -> list[Episode]:
         """Up to `count`, from the tasks that sampling will reach last."""

@@ -4,6 +4,8 @@ torch is imported only once the recipe's tasks, tools and rewards are known to b
 """
 
 import logging
+import os
+import secrets
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
@@ -11,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from agent_rl.learner.objective import Objective
-from agent_rl.recipes.keys import defining_keys, fingerprint
+from agent_rl.recipes.keys import fingerprint
 from agent_rl.recipes.schema import Recipe
 from agent_rl.runs.evaluation import play_held_out, summarise
 from agent_rl.runs.folder import RunFolder
+from agent_rl.runs.identity import collection_fingerprint, files_fingerprint, tasks_fingerprint
+from agent_rl.runs.locks import exclusively
 from agent_rl.runs.rollouts import Rollouts, open_rollouts
 from agent_rl.runs.setup import Setup, set_up
 from agent_rl_proto.errors import UserError
@@ -22,8 +26,7 @@ from agent_rl_proto.records import Group
 from agent_rl_services.models.model_thread import ModelThread
 from agent_rl_storage import queries
 from agent_rl_storage.database import Database
-from agent_rl_storage.store import STORE_FILE
-from agent_rl_storage.work_queue import WorkQueue
+from agent_rl_storage.work_queue import QueueStatus, WorkQueue
 
 logger = logging.getLogger(__name__)
 
@@ -32,8 +35,8 @@ async def train_job(recipe: Recipe, out: Path) -> dict[str, Any]:
     objective, folder = Objective(recipe), RunFolder(out)
     async with set_up(recipe) as setup:
         with folder.locked():
-            folder.adopt(recipe, setup.tasks_fingerprint())
-            store = recipe.replay.store or out / STORE_FILE
+            folder.adopt(recipe, tasks_fingerprint(setup), files_fingerprint(setup))
+            store = recipe.replay.store or out
             with closing(Database(store, create=True)) as database, closing(ModelThread()) as thread:
                 return await _train(setup, objective, folder, database, thread)
 
@@ -63,9 +66,14 @@ async def _train(
     folder.rewind_metrics(progress.updates)
     if progress.updates:
         logger.info("Resuming after step %d.", progress.steps)
-    if queries.newest_version(database, folder.run_id) > progress.version:
-        # A crash lost the weights that sampled the last episodes, so those steps must be sampled again.
-        WorkQueue(database, folder.run_id).cancel()
+    if progress.steps > recipe.learn.steps:
+        logger.warning("This run is already past learn.steps = %d.", recipe.learn.steps)
+    queue = WorkQueue(database, folder.run_id)
+    lost_weights = queries.newest_version(database, folder.run_id) > progress.version
+    lost_environments = setup.stage.toolbox.stateful and queue.status() != QueueStatus(pending=0, running=0)
+    if lost_weights or lost_environments:
+        # What was sampled since the checkpoint cannot be carried on, so it is sampled again.
+        queue.cancel()
         folder.renew_run_id()
     async with open_rollouts(setup, engine, WorkQueue(database, folder.run_id)) as rollouts:
         return await Trainer(setup, objective, learner, engine, thread, rollouts, folder, checkpoints, progress).run()
@@ -76,31 +84,35 @@ async def evaluate_job(recipe: Recipe, samples: int) -> dict[str, Any]:
         if not setup.eval_tasks:
             raise UserError("No tasks are held out: set tasks.eval, or give tasks.train more tasks.")
         with tempfile.TemporaryDirectory(prefix="agent-rl-") as scratch:
-            async with _sampling(setup, Path(scratch, STORE_FILE), "eval") as rollouts:
+            async with _sampling(setup, scratch, "eval") as rollouts:
                 return summarise(await play_held_out(setup, rollouts, "eval", samples))
 
 
 async def rollout_job(recipe: Recipe, store: str) -> dict[str, Any]:
-    """One group for each training task. The run's id follows from the recipe, so the same command resumes."""
+    """One group for each training task. The same recipe and files resume the collection that the store holds."""
     async with set_up(recipe) as setup:
-        keys = {key: value for key, value in defining_keys(recipe).items() if not key.startswith(("learn.", "eval."))}
         size, temperature = recipe.rollout.group_size, recipe.rollout.temperature
         groups = [
             Group(series="rollout", number=number, task=task, size=size, temperature=temperature)
             for number, task in enumerate(setup.train_tasks)
         ]
-        async with _sampling(setup, store, fingerprint([keys, setup.tasks_fingerprint()])) as rollouts:
+        async with _sampling(setup, store, collection_fingerprint(setup)) as rollouts:
             return summarise(await rollouts.play(groups, "Episodes"))
 
 
 @asynccontextmanager
-async def _sampling(setup: Setup, store: str | Path, run_id: str) -> AsyncIterator[Rollouts]:
+async def _sampling(setup: Setup, store: str, name: str) -> AsyncIterator[Rollouts]:
+    """Start the run called `name` in the store, or carry it on."""
     with closing(Database(store, create=True)) as database, closing(ModelThread()) as thread:
-        from agent_rl_services.engines.local import LocalEngine
-        from agent_rl_services.models.loading import load_network
+        # The random part keeps call ids apart from those that a live tool service has answered for other stores.
+        run_id = queries.find_run(database, prefix=f"{name}-") or f"{name}-{secrets.token_hex(4)}"
+        lock_file = Path(tempfile.gettempdir(), f"agent-rl-{fingerprint([os.path.realpath(database.name), name])}.lock")
+        with exclusively(lock_file, f"The same collection is already running on {database.name}."):
+            from agent_rl_services.engines.local import LocalEngine
+            from agent_rl_services.models.loading import load_network
 
-        network = await thread.run(load_network, setup.recipe.model, trainable=False)
-        engine = LocalEngine(network, setup.stage.tokenizer, setup.recipe.engine, thread)
-        async with open_rollouts(setup, engine, WorkQueue(database, run_id)) as rollouts:
-            yield rollouts
-            rollouts.guard.check_reward_works()
+            network = await thread.run(load_network, setup.recipe.model, trainable=False)
+            engine = LocalEngine(network, setup.stage.tokenizer, setup.recipe.engine, thread)
+            async with open_rollouts(setup, engine, WorkQueue(database, run_id)) as rollouts:
+                yield rollouts
+                rollouts.guard.check_reward_works()

@@ -64,7 +64,7 @@ def warn_if_no_signal(step: int, groups: Groups, metrics: dict[str, Any]) -> Non
     share, equal_share = cut_short.total() / metrics["episodes"], metrics["equal_reward_share"] or 0.0
     if step <= _EARLY_STEPS and share > 0.5 and equal_share > 0.5:
         logger.warning(
-            "%.0f%% of episodes were truncated and %.0f%% of groups have equal rewards. If that goes on, raise rollout.%s.",
+            "%.0f%% of episodes were truncated and %.0f%% of groups have equal rewards. Consider raising rollout.%s.",
             100 * share,
             100 * equal_share,
             cut_short.most_common(1)[0][0],

@@ -1,6 +1,7 @@
 """Gets episodes played: it asks the rollout service over gRPC, and reads the results from the store."""
 
 import asyncio
+import logging
 import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
@@ -21,6 +22,8 @@ from agent_rl_storage import queries
 from agent_rl_storage.queries import Outcome
 from agent_rl_storage.work_queue import WorkQueue
 
+logger = logging.getLogger(__name__)
+
 
 class Rollouts:
     def __init__(self, client: RolloutClient, queue: WorkQueue) -> None:
@@ -32,14 +35,17 @@ class Rollouts:
     async def play(self, groups: Sequence[Group], label: str | None = None) -> list[Outcome]:
         """Play whatever of the groups the store lacks. With a `label`, a terminal shows a progress bar."""
         ids = [group.id_in(self.run_id) for group in groups]
-        earlier = {o.episode_id for o in await asyncio.to_thread(queries.outcomes, self.database, ids) if o.ending}
+        stored = await asyncio.to_thread(queries.outcomes, self.database, ids)
+        earlier = {outcome.episode_id for outcome in stored if outcome.ending}
+        if label and (lost := sum(outcome.total_reward is None for outcome in stored if outcome.ending)):
+            logger.warning("%d stored episodes failed or went unscored earlier. They are not played again.", lost)
         hidden = label is None or not sys.stderr.isatty()
         with Progress(console=Console(stderr=True), transient=True, disable=hidden) as progress:
             bar = progress.add_task(label or "", total=sum(group.size for group in groups))
             async with aclosing(self._client.play(groups)) as reports:
                 async for report in reports:
                     progress.advance(bar)
-                    if report.episode_id not in earlier:
+                    if report.episode_id not in earlier and report.reason != "interrupted":
                         self.guard.observe(report)
         return await asyncio.to_thread(queries.outcomes, self.database, ids)
 

@@ -7,12 +7,10 @@ from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from agent_rl.recipes.keys import fingerprint
 from agent_rl.recipes.schema import Recipe
 from agent_rl.tasks.reading import missing_field, read_tasks
 from agent_rl.tasks.task_set import TaskSet
 from agent_rl_proto.errors import UserError
-from agent_rl_proto.json_form import task_to_json
 from agent_rl_proto.records import Task
 from agent_rl_services.chat.tokenizer import ChatTokenizer
 from agent_rl_services.rewards.scorer import ANSWER_SOURCES, Scorer
@@ -29,9 +27,8 @@ class Setup:
     """Everything in `tasks.train`, in its order."""
     train_tasks: list[Task]
     eval_tasks: list[Task]
-
-    def tasks_fingerprint(self) -> str:
-        return fingerprint([[task_to_json(task) for task in tasks] for tasks in (self.train_tasks, self.eval_tasks)])
+    corpus: Path | None
+    """The file that `search` looks through, if it is in use."""
 
 
 @asynccontextmanager
@@ -43,11 +40,17 @@ async def set_up(recipe: Recipe) -> AsyncIterator[Setup]:
         train_tasks, eval_tasks = sets[0].tasks, sets[1].tasks
     scorer = Scorer(recipe.reward)
     with tempfile.TemporaryDirectory(prefix="agent-rl-") as scratch:
-        async with open_toolbox(_with_corpus(recipe.tools, sets, Path(scratch))) as toolbox:
+        tools = _with_corpus(recipe.tools, sets, Path(scratch))
+        async with open_toolbox(tools) as toolbox:
+            if not recipe.reward.use and not any(name.startswith("grpc://") for name in tools.use):
+                raise UserError(
+                    "reward.use is empty and no tool service gives rewards, so every episode would score 0."
+                )
             for found in sets:
                 _check_tasks(found, recipe, toolbox.stateful)
             stage = Stage(recipe.rollout, ChatTokenizer.load(recipe.model.name), toolbox, scorer)
-            yield Setup(recipe, stage, sets[0].tasks, train_tasks, eval_tasks)
+            corpus = tools.search.corpus if "search" in tools.use else None
+            yield Setup(recipe, stage, sets[0].tasks, train_tasks, eval_tasks, corpus)
 
 
 def _with_corpus(tools: ToolSettings, sets: list[TaskSet], scratch: Path) -> ToolSettings:

@@ -2,16 +2,17 @@
 
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from agent_rl_proto.errors import UserError
+from agent_rl_proto.errors import RunStopped, UserError
 
 SCHEMA_REVISION = "0001"
+_FILE_IN_A_FOLDER = "replay.db"
 _VERSION_TABLE = "agent_rl_version"
 _LOCK_WAIT_S = 120
 _READS = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
@@ -21,7 +22,7 @@ Row = dict[str, Any]
 
 
 class Database:
-    """A SQLite file, or a database at a SQLAlchemy URL. Safe to share between threads and processes."""
+    """A SQLite file, a folder holding one, or a SQLAlchemy URL. Safe to share between threads and processes."""
 
     def __init__(self, location: str | Path, *, create: bool = False) -> None:
         try:
@@ -50,8 +51,11 @@ class Database:
 
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
-        with self._engine.execution_options(writes=True).begin() as connection:
-            yield connection
+        try:
+            with self._engine.execution_options(writes=True).begin() as connection:
+                yield connection
+        except sa.exc.OperationalError as error:
+            raise RunStopped(f"{self.name} could not be written: {error.orig}") from None
 
     def query(self, statement: str) -> tuple[list[str], list[tuple[Any, ...]]]:
         """Column names and rows for a user's SQL, which is not allowed to change anything."""
@@ -98,7 +102,7 @@ class Database:
             self._migrate()
         if create and self._engine.dialect.name == "sqlite":
             # The mode is kept in the file. If it is locked, another process is setting it at this moment.
-            with self._engine.raw_connection() as raw, suppress(sqlite3.OperationalError):
+            with closing(self._engine.raw_connection()) as raw, suppress(sqlite3.OperationalError):
                 raw.cursor().execute("PRAGMA journal_mode = WAL")
 
     def _migrate(self) -> None:
@@ -129,7 +133,8 @@ def in_batches(ids: Sequence[str], size: int = 500) -> Iterator[Sequence[str]]:
 
 
 def _file_url(path: str | Path) -> sa.URL:
-    return sa.URL.create("sqlite", database=str(Path(path).expanduser()))
+    path = Path(path).expanduser()
+    return sa.URL.create("sqlite", database=str(path / _FILE_IN_A_FOLDER if path.is_dir() else path))
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _record: object) -> None:

@@ -67,6 +67,11 @@ def episodes_by_group(database: Database, group_ids: Sequence[str]) -> list[list
     return list(groups.values())
 
 
+def find_run(database: Database, prefix: str) -> str | None:
+    with database.reading() as connection:
+        return connection.scalar(sa.select(tables.runs.c.id).where(tables.runs.c.id.startswith(prefix)))
+
+
 def count_ended(database: Database, run_id: str) -> int:
     query = sa.select(sa.func.count()).where(_episodes.run_id == run_id, _episodes.ending.is_not(None))
     with database.reading() as connection:

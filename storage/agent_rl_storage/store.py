@@ -11,7 +11,6 @@ from agent_rl_storage import queries, tables
 from agent_rl_storage.database import Database
 from agent_rl_storage.reading import load_episodes
 
-STORE_FILE = "replay.db"
 _PAGE = 200
 _episodes = tables.episodes.c
 _ended = _episodes.ending.is_not(None)
@@ -21,7 +20,7 @@ class ReplayStore:
     """Reads the store at a path, in a run's folder, or at a SQLAlchemy URL. It may be in use by a live run."""
 
     def __init__(self, location: str | Path) -> None:
-        self._database = Database(Path(location) / STORE_FILE if Path(location).is_dir() else location)
+        self._database = Database(location)
 
     def __enter__(self) -> Self:
         return self

@@ -98,7 +98,7 @@ def test_tree_gradients_equal_flat_batch_gradients(tiny_model, architecture, lor
 @pytest.mark.parametrize(
     "settings", [{"micro_batch_tokens": 1}, {"micro_batch_tokens": 60}, {"gradient_checkpointing": True}]
 )
-@pytest.mark.parametrize("architecture", ["mistral", "gpt2"])
+@pytest.mark.parametrize("architecture", ["mistral", "gpt2", "opt"])
 def test_memory_settings_do_not_change_the_gradient(tiny_model, architecture, settings):
     learner, objective = make(tiny_model(architecture), **settings)
     batch = objective.batch(bushy_groups(), [], {})

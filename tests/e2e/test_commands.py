@@ -35,6 +35,8 @@ def test_rollout_collects_one_group_a_task_and_adds_nothing_when_run_again(proje
         project.command("rollout", "recipe.toml", "--store", "collected.db")
         stats = project.json("replay", "stats", "--store", "collected.db")
         assert (stats["groups"], stats["episodes"], stats["unfinished"]) == (17, 68, 0)
+    project.write("reward.py", "def score(episode, task):", "    return 2")
+    assert project.json("rollout", "recipe.toml", "--store", "collected.db")["reward"] == 2
 
 
 def test_play_needs_no_weights_and_shows_no_control_characters(project, tiny_model):
@@ -68,6 +70,7 @@ def test_tasks_shows_how_a_file_is_read(project):
         ("model.name=./nowhere", "model.name: there is no folder"),
         ("model.name=.", "has no config.json"),
         ("reward.use=broken.py:score", "ZeroDivisionError"),
+        ("reward.use=[]", "every episode would score 0"),
         ("tools.use=serach", "Did you mean 'search'?"),
     ],
 )

@@ -78,3 +78,18 @@ def test_another_run_is_refused_and_told_what_differs(project):
     with pytest.raises(agent_rl.UserError, match="the tasks have changed"):
         project.train()
     assert (project.run / "recipe.toml").read_text() == saved
+
+
+def test_a_trained_model_whose_checkpoints_were_deleted_is_not_overwritten(project):
+    project.train()
+    shutil.rmtree(project.run / "checkpoints")
+    with pytest.raises(agent_rl.UserError, match="no checkpoint to go on from"):
+        project.train()
+    assert len(project.metrics()) == 3
+
+
+def test_a_checkpoint_that_cannot_be_written_stops_the_run_with_its_path(project):
+    project.train(learn__steps=0)
+    (project.run / "checkpoints").touch()
+    with pytest.raises(agent_rl.RunStopped, match="checkpoints/update-000003 could not be written"):
+        project.train()

@@ -9,7 +9,7 @@ import transformers
 import agent_rl
 from tests import tiny
 
-HYBRID = {"learn__demonstration_weight": 0.5, "reward__use": "exact_match"}
+HYBRID = {"learn__demonstration_weight": 0.5, "reward__use": "exact_match", "rollout__max_turn_tokens": 20}
 
 
 def stored(project):
@@ -44,6 +44,22 @@ async def test_the_api_works_inside_a_running_event_loop(project):
     assert agent_rl.evaluate(project.folder / "recipe.toml", model=summary["model"])["reward"] == summary["eval_after"]
 
 
+def test_evaluations_share_their_seeds_but_never_the_ids_that_their_calls_are_made_from(project, capfd):
+    project.write(
+        "reward.py", "def score(episode, task):", "    print(episode.id, episode.sampling['seed'])", "    return 0"
+    )
+    project.train(learn__steps=0)
+    for _ in range(2):
+        agent_rl.evaluate(project.folder / "recipe.toml")
+    ids, seeds = zip(*map(str.split, capfd.readouterr().out.splitlines()), strict=True)
+    assert (len(set(ids)), len(set(seeds))) == (9, 3)
+
+
+def test_demonstrations_that_cannot_be_derived_are_pointed_out(project, capfd):
+    project.train(**HYBRID, tools__use=[], learn__tasks_per_step=8)
+    assert capfd.readouterr().err.count("No demonstration could be derived") == 1
+
+
 def test_each_step_learns_from_episodes_of_the_current_weights(project):
     project.train(rollout__temperature=0.6, learn__schedule="linear")
     assert max(line["logprob_gap"] for line in project.metrics()) < 1e-4
@@ -75,7 +91,13 @@ def test_a_group_with_a_success_gets_no_demonstration(project):
 
 def test_the_warm_up_clones_each_derivable_demonstration_once(project):
     project.write("corpus.jsonl", *(json.dumps({"text": f"P{n} was born in {'CX'[n % 2]}{n}."}) for n in range(20)))
-    summary = project.train(reward__use="f1", learn__clone_episodes=100, learn__clone_batch_size=2, learn__steps=0)
+    summary = project.train(
+        reward__use="f1",
+        rollout__max_turn_tokens=20,
+        learn__clone_episodes=100,
+        learn__clone_batch_size=2,
+        learn__steps=0,
+    )
     derivable = [episode for episode in stored(project) if episode.source == "demonstration" and episode.success]
     assert {int(episode.task.answers[0][1:]) % 2 for episode in derivable} == {0}
     assert sum(line["demonstrations"] for line in project.metrics()) == len(derivable) >= 7

@@ -71,6 +71,8 @@ class ReadsItsLines:
         kept = ids[: request.max_tokens]
         logprobs = [None if text == "GAP" else -0.5, *[-4.6] * (len(kept) - 1)]
         finish = "end" if kept == ids else "length"
+        if text.endswith(request.stop):
+            kept, logprobs, finish = kept[:-1], logprobs[:-1], "stop"
         return Sample(token_ids=kept, logprobs=tuple(logprobs), versions=((0, len(kept)),), finish=finish)
 
 

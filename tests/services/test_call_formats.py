@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from agent_rl_proto.records import ToolCall, ToolSpec
 from agent_rl_proto.text import clean_text
-from agent_rl_services.chat.call_format import final_answer
+from agent_rl_services.chat.call_format import before_stop, final_answer
 from agent_rl_services.chat.hermes_format import HermesFormat
 from agent_rl_services.chat.line_format import LineFormat
 
@@ -36,6 +36,7 @@ def calls(call_format, text):
         ('Let me see.\nadd: {"a": 1, "b": 2}\nnow:', [("add", {"a": 1, "b": 2}), ("now", {})]),
         ("answer: lookup: x", []),
         ("Note: it is Rome", []),
+        ("Lookups: are done\nanswer: Rome", []),
         ("https://example.com", []),
         ("<think>\nlookup: x\n</think>Rome", []),
     ],
@@ -128,3 +129,14 @@ def test_no_text_breaks_the_parser_or_the_store(call_format, pieces):
 )
 def test_final_answers(text):
     assert final_answer(text) == "Rome"
+
+
+def test_a_stop_string_is_not_part_of_what_it_stops_unless_it_is_a_closing_tag():
+    stops = ["\nresult:", "</answer>"]
+    assert before_stop("lookup: a\nresult: x", stops) == "lookup: a"
+    assert before_stop("<answer>a</answer>.", stops) == "<answer>a</answer>"
+
+
+def test_a_line_call_to_an_argument_that_may_be_anything():
+    call_format = LineFormat([ToolSpec(name="put", parameters={"properties": {"value": True}})])
+    assert calls(call_format, "put: 1\nput: one") == [("put", {"value": 1}), ("put", {"value": "one"})]

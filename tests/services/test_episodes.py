@@ -117,6 +117,19 @@ async def test_a_demonstration_uses_the_real_tools_and_only_text_that_was_seen(r
     assert service.engine.requests == []
 
 
+async def test_a_demonstration_keeps_to_the_token_limit_of_a_turn(rollout_service):
+    script = (ToolCall(name="echo", arguments='{"text": "Rome"}'),)
+    async with rollout_service(max_turn_tokens=3) as service:
+        (episode,) = await service.play("say Rome", script=script)
+    assert (episode.reason, episode.success) == ("max_turn_tokens", False)
+
+
+async def test_a_stop_string_is_sampled_but_is_no_call_and_no_part_of_the_answer(rollout_service):
+    async with rollout_service(stop=["\nresult:"]) as service:
+        (episode,) = await service.play("echo: a;result:|answer: Rome;result:")
+    assert (results(episode), episode.answer, episode.turns[0].text) == (["a"], "Rome", "echo: a\nresult:")
+
+
 class Counter(tool_pb2_grpc.ToolServiceServicer):
     """An environment that is done at two, and breaks where a task's id says."""
 

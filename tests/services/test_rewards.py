@@ -21,6 +21,8 @@ from tests.builders import episode, step
         ("1,000", ["1000"], 1, 1),
         ("5", ["-5"], 0, 0),
         ("35", ["3.5"], 0, 0),
+        ("5", [".5", "-$5"], 0, 0),
+        ("No.5", ["no5"], 1, 1),
     ],
 )
 def test_answer_scores(answer, golds, exact, overlap):
@@ -62,6 +64,11 @@ async def test_a_broken_reward_leaves_the_episode_unscored_and_says_why(score, t
     played = await score(body, timeout_s=1)
     assert (played.reward, played.success, played.rewards, played.turns[0].reward) == (None, None, [], 0)
     assert cause.format(folder=tmp_path) in played.error
+
+
+async def test_a_stray_cancellation_inside_a_reward_leaves_the_episode_unscored(score):
+    played = await score("raise __import__('asyncio').CancelledError", "async def")
+    assert "awaited something that was cancelled" in played.error
 
 
 @pytest.mark.parametrize("body", ["return None", "return {'right': None}"])

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import threading
+import time
 
 import grpc
 import pytest
@@ -106,6 +108,17 @@ async def test_a_call_in_flight_gets_a_moment_to_finish_when_the_service_stops(r
         asyncio.get_running_loop().call_later(0.3, (tmp_path / "go").touch)
     async with rollout_service() as service:
         (episode,) = await service.play("wait: go|Rome")
+    assert episode.reward == 1
+
+
+async def test_stopping_while_a_turn_is_being_stored_still_runs_its_call(rollout_service, monkeypatch):
+    writing, write = threading.Event(), batch_writer.write_episodes
+    monkeypatch.setattr(batch_writer, "write_episodes", lambda *args: writing.set() or time.sleep(0.3) or write(*args))
+    async with rollout_service() as service:
+        await submit(service, rollout_service.groups("echo: 1|Rome"))
+        await until(writing.is_set)
+    async with rollout_service() as service:
+        (episode,) = await service.play("echo: 1|Rome")
     assert episode.reward == 1
 
 

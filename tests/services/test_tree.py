@@ -35,6 +35,13 @@ def test_logits_on_a_big_tree_are_those_of_each_path(tiny_model, architecture, a
         torch.testing.assert_close(logits[path], stock(torch.tensor([sequence])).logits[0], atol=1e-4, rtol=0)
 
 
+def test_attention_with_a_term_that_trees_lack_is_refused(tiny_model):
+    network = load_network(ModelSettings(name=tiny_model()), trainable=False)
+    pattern = network.attention_for(TokenTree.of([[3, 4]]).runs)
+    with pytest.raises(ValueError, match="also takes s_aux"):
+        network.module(input_ids=torch.tensor([[3, 4]]), tree=pattern, s_aux=torch.zeros(4))
+
+
 def test_a_model_whose_logits_differ_on_a_tree_reads_flat(tiny_model, caplog):
     network = load_network(ModelSettings(name=tiny_model()), trainable=False)
     network.module.set_attn_implementation("sdpa")

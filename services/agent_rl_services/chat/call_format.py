@@ -69,6 +69,13 @@ def final_answer(text: str) -> str:
     return (marked[1] if marked else visible).strip()
 
 
+def before_stop(text: str, stops: Sequence[str]) -> str:
+    """The text up to its first stop string. A closing tag is kept, since it belongs to what it closes."""
+    found = [(text.index(stop), stop) for stop in stops if stop in text]
+    start, stop = min(found, default=(len(text), ""))
+    return text[:start] + (stop if stop.startswith("</") else "")
+
+
 def read_object(text: str) -> tuple[dict[str, Any] | None, int]:
     """The JSON object that `text` starts with and where it ends, or (None, 0)."""
     try:

@@ -36,12 +36,12 @@ class LineFormat(CallFormat):
     def _parse(self, text: str) -> ParsedTurn:
         lines = text.strip().split("\n")
         matches = [_LABELLED_LINE.fullmatch(line) for line in lines]
-        is_all_calls = all(match and match[1].lower() != "answer" for match in matches)
-        calls = [match and self._read_line(match[1], match[2].strip(), is_all_calls) for match in matches]
+        labels = [match[1].lower() if match else None for match in matches]
+        calls = [match and self._read_line(match[1], match[2].strip(), labels) for match in matches]
         free_lines = [line for line, call in zip(lines, calls, strict=True) if call is None]
         return ParsedTurn("\n".join(free_lines), [call for call in calls if call is not None])
 
-    def _read_line(self, label: str, rest: str, is_all_calls: bool) -> ParsedCall | None:
+    def _read_line(self, label: str, rest: str, labels: list[str | None]) -> ParsedCall | None:
         if tool := self.tools.get(label) or self.tools.get(label.lower()):
             arguments = _read_arguments(tool, rest)
             if arguments is None:
@@ -49,7 +49,7 @@ class LineFormat(CallFormat):
             return self._call(tool.name, arguments)
         # Prose has labels too ("Note: ..."), so an unknown one counts as a call only if it looks like one.
         is_near_miss = difflib.get_close_matches(label.lower(), self.tools, cutoff=0.8)
-        if label.lower() != "answer" and (is_near_miss or (is_all_calls and label.islower())):
+        if "answer" not in labels and (is_near_miss or (all(labels) and label.islower())):
             return self._unknown_tool(label, rest)
         return None
 
@@ -75,8 +75,9 @@ def _read_arguments(tool: ToolSpec, text: str) -> dict[str, Any] | None:
         return None if tool.parameters.get("required") else {}
     if main is None:
         return None
-    schema = tool.parameters.get("properties", {}).get(main, {})
-    if "string" in json.dumps([option.get("type") for option in schema.get("anyOf", [schema])]):
+    schema = tool.parameters.get("properties", {}).get(main)
+    options = schema.get("anyOf", [schema]) if isinstance(schema, dict) else []
+    if any("string" in option.get("type", "") for option in options if isinstance(option, dict)):
         return {main: text}
     as_json, _ = read_object(f'{{"value": {text}}}')
     return {main: as_json["value"] if as_json else text}

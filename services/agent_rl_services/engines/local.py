@@ -81,7 +81,9 @@ class LocalEngine:
             try:
                 results = await self._thread.run(self._step, batch)
             except Exception as error:
-                results = dict.fromkeys(batch, EngineError(describe(error)))
+                is_memory = isinstance(error, torch.OutOfMemoryError)
+                cause = "out of memory: lower engine.max_batch or engine.cache_tokens" if is_memory else describe(error)
+                results = dict.fromkeys(batch, EngineError(cause))
             for job, result in results.items():
                 if job.result.done():
                     continue

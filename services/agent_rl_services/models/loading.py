@@ -6,6 +6,7 @@ from typing import Any
 import peft
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from transformers.pytorch_utils import Conv1D
 
 from agent_rl_proto.errors import UserError, describe
@@ -39,7 +40,8 @@ def load_network(settings: ModelSettings, *, trainable: bool = True, seed: int =
 
 
 def _load_base(name: str, dtype: torch.dtype) -> Any:
-    transformers.logging.disable_progress_bar()
+    if Path(name).is_dir() or isinstance(try_to_load_from_cache(name, "model.safetensors"), str):
+        transformers.logging.disable_progress_bar()  # A bar is worth showing only for a download.
     # An adapter records this name, and must find its base model from any working directory.
     name = str(Path(name).resolve()) if Path(name).is_dir() else name
     loader: Any = transformers.AutoModelForCausalLM

@@ -5,10 +5,12 @@ import logging
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from agent_rl_proto.errors import describe
@@ -46,15 +48,10 @@ class Network:
         return replace(self, module=copy.deepcopy(self.module, shared).requires_grad_(False).eval())
 
     def enable_gradient_checkpointing(self) -> None:
-        # transformers is renaming this method.
-        enable = (
-            getattr(self.module, "activation_checkpointing_enable", None) or self.module.gradient_checkpointing_enable
-        )
-        enable({"use_reentrant": False})
-        # Layers checkpoint only in training mode. Their children stay out of it, so that dropout stays off.
+        """transformers' own switch works only in training mode, which would turn dropout on too."""
         for layer in self.module.modules():
             if isinstance(layer, GradientCheckpointingLayer):
-                layer.training = True
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)  # type: ignore[method-assign]
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

@@ -150,6 +150,9 @@ def _tree_attention(
     tree: RunAttention,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    extras = {**options, "attention_mask": attention_mask}
+    if unknown := [name for name, value in extras.items() if torch.is_tensor(value) and value.is_floating_point()]:
+        raise ValueError(f"its attention also takes {unknown[0]}")  # Sinks, or a bias.
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     query, key = query.to(value.dtype), key.to(value.dtype)
     output = tree.attend(module, query, key, value, scale, options.get("sliding_window"), options.get("softcap"))

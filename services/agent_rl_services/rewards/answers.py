@@ -9,7 +9,7 @@ from agent_rl_proto.records import Episode, Task
 
 _ARTICLES = {"a", "an", "the"}
 # Dropping these would make -5 equal 5, and 3.5 equal 35.
-_INSIDE_A_NUMBER = re.compile(r"((?<!\w)-(?=\d)|(?<=\d)[./](?=\d))")
+_INSIDE_A_NUMBER = re.compile(r"((?<!\w)-(?=[$€£¥]?\.?\d)|(?<![^\W\d])(?<!\.)\.(?=\d)|(?<=\d)/(?=\d))")
 
 
 def exact_match(episode: Episode, task: Task) -> float:

@@ -56,6 +56,10 @@ class Scorer:
             if deadline.expired():
                 raise TimeoutError(f"no score within reward.timeout_s ({self._timeout_s:g} s)") from None
             raise
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RuntimeError("it awaited something that was cancelled") from None
 
 
 def _find_source(name: str) -> RewardSource:

@@ -13,7 +13,7 @@ from typing import Any
 
 from agent_rl_proto.records import CallOutcome, CallStatus, Ending, Episode, Message, Reward, ToolCall, Turn
 from agent_rl_proto.text import clean_text
-from agent_rl_services.chat.call_format import CallFormat, final_answer
+from agent_rl_services.chat.call_format import CallFormat, before_stop, final_answer
 from agent_rl_services.chat.prompt import choose_format, opening_messages
 from agent_rl_services.chat.tokenizer import ChatTokenizer
 from agent_rl_services.chat.transcript import Transcript
@@ -25,6 +25,13 @@ from agent_rl_tools import ToolUnavailable
 from agent_rl_tools.toolbox import Session, Toolbox, ToolResult
 
 _GRACE_S = 3.0
+
+
+class _Interrupted(Exception):
+    """An earlier process left the episode where it cannot be carried on."""
+
+
+_FAILURES = {ToolUnavailable: "tool_unavailable", EngineError: "engine_error", _Interrupted: "interrupted"}
 
 
 @dataclass
@@ -55,12 +62,12 @@ class EpisodeLoop:
         episode, toolbox = self._episode, self._stage.toolbox
         try:
             if episode.turns and toolbox.stateful:
-                raise ToolUnavailable("the episode was interrupted, and its environment is gone")
+                raise _Interrupted("the episode was interrupted, and its environment is gone")
             async with toolbox.session(episode.id, episode.task, environment_seed) as session:
                 stop = await self._take_turns(session)
                 from_environment = await session.score(stop.ending, episode.answer)
-        except (ToolUnavailable, EngineError) as error:
-            reason = "engine_error" if isinstance(error, EngineError) else "tool_unavailable"
+        except tuple(_FAILURES) as error:
+            reason = next(reason for kind, reason in _FAILURES.items() if isinstance(error, kind))
             episode.ending, episode.reason, episode.error = Ending.FAILED, reason, clean_text(str(error))
         else:
             episode.ending, episode.reason = stop.ending, stop.reason
@@ -78,11 +85,14 @@ class EpisodeLoop:
             while True:
                 self._stop_if_over()
                 await self._take_turn()
-                await self._save()
-                if turns[-1].calls:
-                    await _finish_if_cancelled(self._run_calls(session))
+                await _finish_if_cancelled(self._store_and_act(session))
         except Stop as stop:
             return stop
+
+    async def _store_and_act(self, session: Session) -> None:
+        await self._save()
+        if self._episode.turns[-1].calls:
+            await self._run_calls(session)
 
     def _open(self, observations: list[ToolResult]) -> None:
         episode = self._episode
@@ -104,7 +114,7 @@ class EpisodeLoop:
             is_context_full = last.context.size + len(last.token_ids) >= self._stage.window
             raise Stop(Ending.TRUNCATED, "max_context_tokens" if is_context_full else "max_turn_tokens")
         if not last.calls:
-            self._episode.answer = final_answer(last.text)
+            self._episode.answer = final_answer(self._meant(last))
             raise Stop(Ending.TERMINATED, "answered")
         if last.extras.get("done"):
             raise Stop(Ending.TERMINATED, "done")
@@ -128,7 +138,7 @@ class EpisodeLoop:
         )
         content = turn.text
         if sample.finish != "length":  # A turn that was cut off is not what the agent meant, so none of it runs.
-            parsed = self._stage.format.parse(turn.text)
+            parsed = self._stage.format.parse(self._meant(turn))
             content = parsed.free_text
             for position, found in enumerate(parsed.calls):
                 call = ToolCall(
@@ -140,16 +150,19 @@ class EpisodeLoop:
         episode.messages.append(Message("assistant", content, tuple(outcome.call for outcome in turn.calls)))
         episode.turns.append(turn)
 
+    def _meant(self, turn: Turn) -> str:
+        return before_stop(turn.text, self._limits.stop) if turn.finish == "stop" else turn.text
+
     def _refuse_unsafe_repeats(self, turn: Turn) -> None:
         for outcome in turn.calls:
             tool = self._stage.format.tools.get(outcome.call.name)
             if outcome.status is CallStatus.PENDING and not (tool and tool.safe_to_retry):
-                raise ToolUnavailable(f"a call to {outcome.call.name} was interrupted, and is not safe to retry")
+                raise _Interrupted(f"a call to {outcome.call.name} was interrupted, and is not safe to retry")
 
     async def _run_calls(self, session: Session) -> None:
         """Run the last turn's calls at once, and record their results in call order."""
         episode, turn = self._episode, self._episode.turns[-1]
-        problems = [found.problem for found in self._stage.format.parse(turn.text).calls]
+        problems = [found.problem for found in self._stage.format.parse(self._meant(turn)).calls]
         calls = [self._run_call(session, *pair) for pair in zip(turn.calls, problems, strict=True)]
         results = await asyncio.gather(*calls, return_exceptions=True)
         for outcome, result in zip(turn.calls, results, strict=True):

@@ -82,10 +82,17 @@ class ScriptedPolicy(WrittenPolicy):
     If it would need others, the episode stops: such a demonstration would teach the agent to make things up.
     """
 
-    def __init__(self, script: Sequence[ToolCall], tokenizer: ChatTokenizer, call_format: CallFormat) -> None:
+    def __init__(
+        self, script: Sequence[ToolCall], tokenizer: ChatTokenizer, call_format: CallFormat, max_tokens: int
+    ) -> None:
         super().__init__(tokenizer)
         self._script = script
         self._format = call_format
+        self._max_tokens = max_tokens
+
+    async def act(self, episode: Episode, context: TokenChain, room: int) -> Sample:
+        # A turn longer than the model may sample is not one to imitate.
+        return await super().act(episode, context, min(room, self._max_tokens))
 
     async def write(self, episode: Episode) -> str:
         # The task's own messages start at the last user message, after any examples.

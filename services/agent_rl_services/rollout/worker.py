@@ -105,7 +105,7 @@ class Worker:
                 raise _ClaimLost
             stored_messages = len(episode.messages)
 
-        group_seed = derive_seed(self._seed, group.series, group.number)
+        group_seed = derive_seed(self._seed, group.series.partition("-")[0], group.number)
         with suppress(_ClaimLost):
             try:
                 await EpisodeLoop(self._stage, episode, self._policy(claim, group_seed), save).play(group_seed)
@@ -121,7 +121,7 @@ class Worker:
     def _policy(self, claim: Claim, group_seed: int) -> Policy:
         stage, group = self._stage, claim.group
         if group.script:
-            return ScriptedPolicy(group.script, stage.tokenizer, stage.format)
+            return ScriptedPolicy(group.script, stage.tokenizer, stage.format, stage.settings.max_turn_tokens)
         return ModelPolicy(
             self._engine, stage.settings, group.temperature, derive_seed(group_seed, claim.episode.index)
         )
