@@ -10,6 +10,7 @@ when few situations match. Nothing in the baseline depends on the turn's own act
 import hashlib
 import json
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated
@@ -42,16 +43,19 @@ def turn(groups: Groups, metrics: dict[str, float], gamma: Annotated[float, Fiel
     for group in groups:
         situations = {episode.id: list(_situations(episode)) for episode in group}
         for agent in dict.fromkeys(turn.agent for episode in group for turn in episode.turns):
-            peers = [t for episode in group if (t := _trajectory(episode, agent, situations[episode.id], gamma))]
+            peers = [found for e in group if (found := _trajectory(e, agent, situations[e.id], gamma))]
+            if len(peers) == 1:
+                continue
             largest = max(abs(value) for peer in peers for value in peer.returns)
-            for own in peers if len(peers) > 1 else ():
+            for own in peers:
                 others = [peer for peer in peers if peer is not own]
                 for t, number in enumerate(own.turn_numbers):
                     matches = _matching_returns(own, t, others)
-                    prior = math.fsum(other.returns[min(t, len(other.returns) - 1)] for other in others) / len(others)
+                    prior = statistics.fmean(other.returns[min(t, len(other.returns) - 1)] for other in others)
                     baseline = (math.fsum(matches) + prior) / (len(matches) + 1)
                     advantages[own.episode_id][number] = without_dust(own.returns[t] - baseline, [largest])
-                    later_turns_matched += [bool(matches)] if t else []
+                    if t:
+                        later_turns_matched.append(bool(matches))
     if later_turns_matched:
         metrics["matched_share"] = sum(later_turns_matched) / len(later_turns_matched)
     return advantages

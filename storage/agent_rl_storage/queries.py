@@ -69,7 +69,8 @@ def episodes_by_group(database: Database, group_ids: Sequence[str]) -> list[list
 
 def find_run(database: Database, prefix: str) -> str | None:
     with database.reading() as connection:
-        return connection.scalar(sa.select(tables.runs.c.id).where(tables.runs.c.id.startswith(prefix)))
+        run_id: str | None = connection.scalar(sa.select(tables.runs.c.id).where(tables.runs.c.id.startswith(prefix)))
+    return run_id
 
 
 def count_ended(database: Database, run_id: str) -> int:

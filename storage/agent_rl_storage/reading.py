@@ -30,7 +30,7 @@ from agent_rl_storage.database import in_batches
 def load_groups(connection: sa.Connection, ids: Sequence[str]) -> dict[str, Group]:
     columns, tasks = tables.groups.c, tables.tasks.c
     query = sa.select(
-        columns.id.label("group_id"), *columns["series", "number", "size", "temperature", "script"], tasks
+        columns.id.label("group_id"), *columns["series", "number", "size", "temperature", "script"], *tasks
     ).join_from(tables.groups, tables.tasks)
     return {
         row.group_id: Group(

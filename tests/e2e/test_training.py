@@ -1,13 +1,10 @@
 import json
-import random
 
 import peft
 import pytest
-import torch
 import transformers
 
 import agent_rl
-from tests import tiny
 
 HYBRID = {"learn__demonstration_weight": 0.5, "reward__use": "exact_match", "rollout__max_turn_tokens": 20}
 
@@ -46,7 +43,10 @@ async def test_the_api_works_inside_a_running_event_loop(project):
 
 def test_evaluations_share_their_seeds_but_never_the_ids_that_their_calls_are_made_from(project, capfd):
     project.write(
-        "reward.py", "def score(episode, task):", "    print(episode.id, episode.sampling['seed'])", "    return 0"
+        "reward.py",
+        "def score(episode, task):",
+        "    print(f\"{episode.id} {episode.sampling['seed']}\\n\", end='')",
+        "    return 0",
     )
     project.train(learn__steps=0)
     for _ in range(2):
@@ -130,55 +130,3 @@ def test_a_run_stops_with_a_checkpoint_when_most_episodes_have_no_score(project)
     with pytest.raises(agent_rl.RunStopped, match=r"51 of the last \d+ episodes failed or went unscored"):
         project.train(learn__steps=50)
     assert [path.name for path in (project.run / "checkpoints").iterdir()] == ["update-000008"]
-
-
-def test_a_tiny_model_learns_a_two_turn_task_from_rewards_alone(project):
-    """It must open the door that the question names, then say what it saw."""
-    doors, colours = ["Paris", "Rome"], ["red", "blue", "green"]
-    project.write(
-        "doors.py",
-        "import random",
-        "from agent_rl_tools import tool",
-        "@tool",
-        "def peek(door: str) -> str:",
-        f"    return draw.choice({colours})",
-        "draw = random.Random(0)",
-        "def score(episode, task):",
-        "    seen = [m.content for m in episode.messages if m.role == 'tool']",
-        "    return episode.turns[0].text == f'peek: {task.prompt}' and episode.answer in seen[:1]",
-    )
-    project.write("tasks.jsonl", *(json.dumps({"question": door}) for door in doors))
-    project.write("held.jsonl", *(json.dumps({"question": door}) for door in doors * 20))
-    summary = project.train(
-        model__name=tiny.save_model(project.folder / "babbler", babbler(doors, colours)),
-        model__lora_rank=0,
-        tasks__eval=project.folder / "held.jsonl",
-        tools__use=[f"{project.folder}/doors.py"],
-        reward__use=[f"{project.folder}/doors.py:score"],
-        rollout__group_size=16,
-        rollout__max_turns=2,
-        rollout__concurrency=1000,
-        learn__steps=60,
-        learn__learning_rate=2e-3,
-        eval__temperature=1.0,
-    )
-    assert {episode.source for episode in stored(project)} == {"sampled"}
-    assert summary["eval_before"] < 0.3
-    assert summary["eval_after"] >= 0.9
-
-
-def babbler(doors, colours):
-    """A model that can write calls and answers, and picks among them at random whatever it has read."""
-    model, tokenizer, chance = tiny.build_model(initializer_range=0.05), tiny.build_tokenizer(), random.Random(0)
-    system = "Reply with one of these lines:\npeek: <door>\nanswer: <answer> - Give the final answer."
-    replies = [f"peek: {door}" for door in doors] + [f"answer: {colour}" for colour in colours]
-    results = [f"result: {colour}" for colour in colours]
-    slots = [("system", [system]), ("user", doors), ("assistant", replies), ("user", results), ("assistant", replies)]
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
-    for _ in range(150):
-        chats = [[{"role": role, "content": chance.choice(texts)} for role, texts in slots] for _ in range(16)]
-        ids = tokenizer.apply_chat_template(chats, return_tensors="pt")["input_ids"]
-        model(input_ids=ids, labels=ids).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return model

@@ -31,7 +31,7 @@ def search_tool(settings: SearchSettings) -> Callable[[str], str]:
     documents = [_terms(f"{unit.title} {unit.text}", stemmer) for unit in units]
     if not any(documents):
         raise UserError(f"{settings.corpus} holds no words to search for.")
-    index = bm25s.BM25()
+    index = bm25s.BM25(k1=0.9, b=0.4)  # The usual values for short passages, and Anserini's defaults.
     index.index(documents, show_progress=False)
 
     @tool(safe_to_retry=True, deterministic=True)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -38,7 +37,7 @@ class FlexAttention(RunAttention):
         if window not in self._block_masks:
             self._block_masks[window] = self._block_mask(window)
         squash = None if cap is None else lambda score, *_: torch.tanh(score / cap) * cap
-        kernel: Callable[..., Tensor] = _compiled_kernel() if query.is_cuda else flex_attention
+        kernel = _kernel(compiled=query.is_cuda)
         return kernel(query, key, value, squash, self._block_masks[window], scale=scale, enable_gqa=True)
 
     def _block_mask(self, window: int | None) -> BlockMask:
@@ -52,5 +51,5 @@ class FlexAttention(RunAttention):
 
 
 @functools.cache
-def _compiled_kernel() -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=True)
+def _kernel(*, compiled: bool) -> Callable[..., Tensor]:
+    return torch.compile(flex_attention, dynamic=True, disable=not compiled)
