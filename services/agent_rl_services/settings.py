@@ -52,6 +52,8 @@ class RolloutSettings(Settings):
     """Goes before the description of the tools."""
     examples: list[Example] = []
     """Worked episodes for the prompt. One that calls a tool which is not in use is left out."""
+    repeat_question: bool = False
+    """Say a text prompt again after each turn's results. A small model answers better with the question in view."""
     stop: Names = []
     """Strings that end a turn, besides the end token."""
     max_turns: PositiveInt = 4

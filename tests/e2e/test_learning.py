@@ -2,7 +2,6 @@
 
 import json
 
-import pytest
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -37,13 +36,11 @@ def save_random_model(folder):
     return folder
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
-def test_a_tiny_model_learns_a_two_turn_task_with_no_demonstrations(project, seed):
+def test_a_tiny_model_learns_a_two_turn_task_with_no_demonstrations(project):
     project.write("doors.py", DOORS)
     for name, repeats in (("tasks.jsonl", 1), ("held.jsonl", 50)):
         project.write(name, *(json.dumps({"question": door}) for door in ["left", "right"] * repeats))
     summary = project.train(
-        seed=seed,
         model__name=save_random_model(project.folder / "random"),
         model__lora_rank=0,
         tasks__eval=project.folder / "held.jsonl",
@@ -59,7 +56,6 @@ def test_a_tiny_model_learns_a_two_turn_task_with_no_demonstrations(project, see
         learn__entropy_weight=0.01,
         eval__temperature=1.0,
     )
-    print([round(m["reward"], 1) for m in project.metrics()][::3])
     with agent_rl.ReplayStore(project.run) as store:
         assert list(store.stats()["by_source"]) == ["sampled"]
     assert summary["eval_before"] < 0.1

@@ -44,9 +44,9 @@ async def test_the_api_works_inside_a_running_event_loop(project):
 def test_evaluations_share_their_seeds_but_never_the_ids_that_their_calls_are_made_from(project, capfd):
     project.write(
         "reward.py",
+        "import os",
         "def score(episode, task):",
-        "    print(f\"{episode.id} {episode.sampling['seed']}\\n\", end='')",
-        "    return 0",
+        "    return os.write(1, f'{episode.id} {episode.sampling[\"seed\"]}\\n'.encode())",
     )
     project.train(learn__steps=0)
     for _ in range(2):

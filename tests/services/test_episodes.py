@@ -124,6 +124,16 @@ async def test_a_demonstration_keeps_to_the_token_limit_of_a_turn(rollout_servic
     assert (episode.reason, episode.success) == ("max_turn_tokens", False)
 
 
+async def test_the_question_can_be_repeated_after_results_and_a_demonstration_still_sees_them(
+    rollout_service, tokenizer
+):
+    script = (ToolCall(name="echo", arguments='{"text": "Rome"}'), ToolCall(name="echo", arguments='{"text": "say"}'))
+    async with rollout_service(repeat_question=True) as service:
+        (episode,) = await service.play("say Rome", script=script)
+    assert "result: Rome\nSCRIPT say Rome<|im_end|>" in tokenizer.decode(episode.turns[1].context.ids())
+    assert episode.success
+
+
 async def test_a_stop_string_is_sampled_but_is_no_call_and_no_part_of_the_answer(rollout_service):
     async with rollout_service(stop=["\nresult:"]) as service:
         (episode,) = await service.play("echo: a;result:|answer: Rome;result:")

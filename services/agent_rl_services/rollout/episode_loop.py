@@ -180,6 +180,8 @@ class EpisodeLoop:
         for result in results:
             if isinstance(result, BaseException):
                 raise result
+        if self._limits.repeat_question and isinstance(episode.task.prompt, str):
+            episode.messages.append(Message("user", episode.task.prompt))
         await self._save()
 
     async def _run_call(self, session: Session, outcome: CallOutcome, problem: str | None) -> ToolResult:

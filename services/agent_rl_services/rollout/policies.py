@@ -95,8 +95,9 @@ class ScriptedPolicy(WrittenPolicy):
         return await super().act(episode, context, min(room, self._max_tokens))
 
     async def write(self, episode: Episode) -> str:
-        # The task's own messages start at the last user message, after any examples.
-        start = max((i for i, message in enumerate(episode.messages) if message.role == "user"), default=0)
+        # The task's own messages start at the prompt's last user message, after any examples.
+        prompt = episode.messages[: episode.turns[0].message_index] if episode.turns else episode.messages
+        start = max((i for i, message in enumerate(prompt) if message.role == "user"), default=0)
         seen = [message for message in episode.messages[start:] if message.role != "assistant"]
         if len(episode.turns) < len(self._script):
             call = self._script[len(episode.turns)]
