@@ -1,7 +1,7 @@
 """Packs turns into prefix trees that fit a token budget, and reads their log-probabilities off the model."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -17,6 +17,8 @@ Entry = TypeVar("Entry", bound=PlacedTurn)
 
 AFFORDABLE_TOKENS = 2048
 """Up to here, saving memory is not worth computing anything twice, whatever the budget."""
+_PASS_COST = 32
+"""A further pass takes about as long as this many tokens."""
 _MASKED = -1e4
 """A log-probability below this is of a token that the model rules out."""
 
@@ -90,24 +92,32 @@ class MicroBatch(Generic[Entry]):
 
 
 def pack(turns: Sequence[Entry], token_budget: int, *, branching: bool = True) -> list[MicroBatch[Entry]]:
-    """Where a tree is split, both parts repeat the common ancestors. A turn is never cut, whatever the budget.
+    """Where a tree is split, both parts repeat the common ancestors, so a part ends where that wastes the least.
 
-    Without `branching`, each micro-batch is one plain sequence.
+    A turn is never cut, whatever the budget. Without `branching`, each micro-batch is one plain sequence.
     """
     inputs = {entry: entry.turn.sequence.ids()[:-1] for entry in turns}
-    parts: list[list[Entry]] = []
-    previous: list[int] = []
-    size = scored = 0
-    for entry in sorted(turns, key=inputs.__getitem__):
-        sequence = inputs[entry]
-        shared = shared_length(previous, sequence)
-        size += len(sequence) - shared
-        scored += len(entry.turn.token_ids)
-        # Going on along a single path needs no more activations than its longest turn, but it does need more logits.
-        is_one_path = size == len(sequence) and scored <= max(token_budget, AFFORDABLE_TOKENS)
-        if not parts or not (is_one_path or (branching and size <= token_budget)):
-            parts.append([])
-            size, scored = len(sequence), len(entry.turn.token_ids)
-        parts[-1].append(entry)
-        previous = sequence
-    return [MicroBatch(part, TokenTree.of([inputs[entry] for entry in part])) for part in parts]
+    entries = sorted(turns, key=inputs.__getitem__)
+    sequences = [inputs[entry] for entry in entries]
+    shared = [0, *map(shared_length, sequences, sequences[1:])]
+
+    def ends(start: int) -> Iterator[tuple[float, int]]:
+        """Each place at which a part may end, after the share of its work that this would waste."""
+        size, scored = shared[start], 0
+        for index in range(start, len(entries)):
+            size += len(sequences[index]) - shared[index]
+            scored += len(entries[index].turn.token_ids)
+            # Going on along one path needs no more activations than its longest turn, but it does need more logits.
+            is_one_path = size == len(sequences[index]) and scored <= max(token_budget, AFFORDABLE_TOKENS)
+            if index > start and not (is_one_path or (branching and size <= token_budget)):
+                return
+            wasted = shared[index + 1] + _PASS_COST if index + 1 < len(entries) else 0
+            yield wasted / max(size, 1), index + 1
+
+    parts: list[MicroBatch[Entry]] = []
+    start = 0
+    while start < len(entries):
+        _, end = min(ends(start), key=lambda choice: (choice[0], -choice[1]))
+        parts.append(MicroBatch(entries[start:end], TokenTree.of(sequences[start:end])))
+        start = end
+    return parts

@@ -80,6 +80,15 @@ def test_micro_batches_keep_to_the_budget_and_share_what_they_can():
     assert {entry for part in parts for entry in part.turns} == set(batch)
 
 
+def test_a_micro_batch_ends_between_groups_rather_than_repeat_a_long_prompt():
+    groups = [[episode(step(tokens=(n,) * 11, logprobs=(-6.0,) * 11), reward=n) for n in range(8)] for _ in range(3)]
+    for number, group in enumerate(groups):
+        for played in group:
+            played.turns[0].context = TokenChain([number] * 300)
+    parts = pack(Objective(Recipe()).batch(groups, [], {}), 720)
+    assert [len(part.tree.tokens) for part in parts] == [380, 380, 380]
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.2)])
 @pytest.mark.parametrize("temperature", [0.6, 1.0])
 @pytest.mark.parametrize("lora_rank", [0, 4])

@@ -16,7 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from agent_rl_proto.errors import describe
 from agent_rl_proto.image_tokens import plain_ids
-from agent_rl_services.models.cpu_linear import speed_up_linear_layers
+from agent_rl_services.models.cpu_layers import speed_up_layers
 from agent_rl_services.models.tree import Run, TokenTree
 from agent_rl_services.models.tree_attention import TREE_ATTENTION, RunAttention
 from agent_rl_services.models.vision import Vision
@@ -56,7 +56,7 @@ class Network:
     def speed_up(self) -> None:
         """Call this once the network is on its device, and which of its weights are trained is settled."""
         if self.dtype == torch.float32:
-            speed_up_linear_layers(self.module)
+            speed_up_layers(self.module)
 
     def enable_gradient_checkpointing(self, above_tokens: int = 0) -> None:
         """transformers' own switch works only in training mode, which would turn dropout on too."""

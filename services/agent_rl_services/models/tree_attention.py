@@ -6,6 +6,7 @@ attends only to the keys on its own paths.
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from agent_rl_services.models.cpu_attention import Sight, attend_in_blocks
 from agent_rl_services.models.tree import Indices, Run
 
 TREE_ATTENTION = "agent_rl_tree"
@@ -24,6 +26,8 @@ _KEY_COST = 12
 _BLOCK_COST = 4000
 # Longer runs are cut, which bounds the size of a mask and skips most of what it would hide.
 _MAX_MASKED_ROWS = 1024
+# On a CPU, pieces as short as this still pay.
+_CPU_ROWS = 100
 
 KeyValueStore = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
 """Takes a layer's keys and values for the nodes being computed, and returns them for every node."""
@@ -38,6 +42,10 @@ class _Block:
     @property
     def cost(self) -> int:
         return (self.rows + _KEY_COST) * len(self.keys) + _BLOCK_COST
+
+    def is_causal(self, window: int | None) -> bool:
+        is_whole_path = len(self.runs) == 1 and np.array_equal(self.keys, self.runs[0].nodes)
+        return is_whole_path and self.rows <= (window or self.rows)
 
     def visible(self, window: int | None) -> np.ndarray[Any, np.dtype[np.bool_]]:
         mask = np.zeros((self.rows, len(self.keys)), dtype=bool)
@@ -59,7 +67,7 @@ class RunAttention:
         self.runs = runs
         self._device = device
         self._store = store
-        self._masks: dict[tuple[int, int | None], Tensor] = {}
+        self._known_sights: dict[tuple[int | None, bool], list[Sight]] = {}
 
     def attend(
         self,
@@ -77,27 +85,33 @@ class RunAttention:
         key, value = key[0].transpose(0, 1), value[0].transpose(0, 1)
         if self._store is not None:
             key, value = self._store(layer, key, value)
-        sizes = [len(block.keys) for block in self._blocks]
-        keys, values = (x.index_select(0, self._key_nodes).transpose(0, 1)[None].split(sizes, 2) for x in (key, value))
+        sights = self._sights(window, query.dtype, all_masked=cap is not None)
+        if query.is_cpu and cap is None and key.shape == value.shape:
+            return attend_in_blocks(query[0].transpose(0, 1), key, value, sights, scale).transpose(0, 1)[None]
+        nodes, sizes = torch.cat([sight.keys for sight in sights]), [len(sight.keys) for sight in sights]
+        keys, values = (x.index_select(0, nodes).transpose(0, 1)[None].split(sizes, 2) for x in (key, value))
         queries = query.split([block.rows for block in self._blocks], dim=2)
-        outputs = []
-        for index, (q, k, v) in enumerate(zip(queries, keys, values, strict=True)):
-            if cap is not None:
-                outputs.append(_capped_attention(q, k, v, self._mask(index, window, q.dtype), scale, cap))
-                continue
-            mask = None if self._is_causal(index, window) else self._mask(index, window, q.dtype)
-            outputs.append(
-                nn.functional.scaled_dot_product_attention(
-                    q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True
-                )
-            )
-        return torch.cat(outputs, dim=2)
+        blocks = zip(queries, keys, values, (sight.mask for sight in sights), strict=True)
+        return torch.cat([_attention(*block, scale, cap) for block in blocks], dim=2)
+
+    def _sights(self, window: int | None, dtype: torch.dtype, *, all_masked: bool) -> list[Sight]:
+        if (window, all_masked) not in self._known_sights:
+            sights, row = [], 0
+            for block in self._blocks:
+                mask = None
+                if all_masked or not block.is_causal(window):
+                    visible = torch.from_numpy(block.visible(window)).to(self._device)
+                    mask = torch.where(visible, 0.0, -torch.inf).to(dtype)
+                sights.append(Sight(slice(row, row + block.rows), torch.from_numpy(block.keys).to(self._device), mask))
+                row += block.rows
+            self._known_sights[window, all_masked] = sights
+        return self._known_sights[window, all_masked]
 
     @functools.cached_property
     def _blocks(self) -> list[_Block]:
         """Runs that are short or share most of their keys are cheaper together than apart."""
         blocks: list[_Block] = []
-        for run in _cut_long_runs(self.runs):
+        for run in _cut_long_runs(self.runs, _CPU_ROWS if self._device.type == "cpu" else _MAX_MASKED_ROWS):
             block = _Block([run], np.sort(run.path), run.length)
             if blocks:
                 last = blocks[-1]
@@ -108,33 +122,27 @@ class RunAttention:
             blocks.append(block)
         return blocks
 
-    @functools.cached_property
-    def _key_nodes(self) -> Tensor:
-        return torch.from_numpy(np.concatenate([block.keys for block in self._blocks])).to(self._device)
 
-    def _is_causal(self, index: int, window: int | None) -> bool:
-        block = self._blocks[index]
-        is_whole_path = len(block.runs) == 1 and np.array_equal(block.keys, block.runs[0].nodes)
-        return is_whole_path and block.rows <= (window or block.rows)
-
-    def _mask(self, index: int, window: int | None, dtype: torch.dtype) -> Tensor:
-        if (index, window) not in self._masks:
-            visible = torch.from_numpy(self._blocks[index].visible(window)).to(self._device)
-            self._masks[index, window] = torch.where(visible, 0.0, -torch.inf).to(dtype)
-        return self._masks[index, window]
-
-
-def _cut_long_runs(runs: Sequence[Run]) -> Iterator[Run]:
+def _cut_long_runs(runs: Sequence[Run], fewest_rows: int) -> Iterator[Run]:
+    """Half a piece's square is masked, and each piece gathers its keys anew. So pieces grow with their depth."""
     for run in runs:
-        start = len(run.path) - run.length
-        step = _MAX_MASKED_ROWS if start else run.length  # A run from the root needs no mask.
-        for offset in range(start, len(run.path), step):
-            path = run.path[: offset + step]
-            yield Run(path, len(path) - offset)
+        start, end = len(run.path) - run.length, len(run.path)
+        if not start and end > _MAX_MASKED_ROWS:  # It needs no mask, and the kernel skips most of what is hidden.
+            yield run
+            continue
+        most_rows = min(max(start // 4, fewest_rows), _MAX_MASKED_ROWS)
+        for depths in np.array_split(run.depths, math.ceil(run.length / most_rows)):
+            yield Run(run.path[: depths[-1] + 1], len(depths))
 
 
-def _capped_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, cap: float) -> Tensor:
-    """Attention whose scores are squashed into (-cap, cap), which the fused kernels cannot do."""
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, cap: float | None
+) -> Tensor:
+    if cap is None or mask is None:
+        return nn.functional.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
+        )
+    # The fused kernels cannot squash scores into (-cap, cap).
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     scores = torch.tanh(query @ key.transpose(2, 3) * scale / cap) * cap + mask
     return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
