@@ -10,8 +10,9 @@ from agent_rl_proto.errors import UserError
 from agent_rl_proto.records import Branching, Episode, Group, Source
 from agent_rl_proto.wording import counted
 from agent_rl_storage import tables
-from agent_rl_storage.database import Database, in_batches, insert
+from agent_rl_storage.database import Database, in_batches
 from agent_rl_storage.reading import load_episodes
+from agent_rl_storage.statements import insert
 from agent_rl_storage.writing import Rows
 
 _episodes = tables.episodes.c

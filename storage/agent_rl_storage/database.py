@@ -1,7 +1,7 @@
 """Opens a store's database, keeps its schema current, and hands out transactions."""
 
-import functools
 import logging
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from operator import itemgetter
@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
 
 from agent_rl_proto.errors import RunStopped, UserError
 from agent_rl_storage.backends import NoStore, QueryFailed, open_backend
+from agent_rl_storage.backends.base import LOCK_WAIT_S
 from agent_rl_storage.json_values import to_json_text
 
 logger = logging.getLogger(__name__)
@@ -39,6 +39,8 @@ class Database:
         """For messages: it holds no password."""
         self._read_only = read_only
         self._engine = self._backend.engine
+        self._writer = self._engine.execution_options(writes=True)
+        self._turn = threading.Lock()
         try:
             self._check_schema(create)
         except BaseException as error:
@@ -59,7 +61,7 @@ class Database:
     def writing(self) -> Iterator[sa.Connection]:
         if self._read_only:
             raise RunStopped(f"{self.name} is open for reading only.")
-        with self._explaining("written"), self._engine.execution_options(writes=True).begin() as connection:
+        with self._taking_turns(), self._explaining("written"), self._writer.begin() as connection:
             yield connection
 
     def query(self, statement: str, *, timeout_s: float | None = None) -> tuple[list[str], list[tuple[Any, ...]]]:
@@ -89,6 +91,16 @@ class Database:
         """After a bulk change, so that the next queries are planned for the store's new size."""
         with self.writing() as connection:
             self._backend.refresh_statistics(connection)
+
+    @contextmanager
+    def _taking_turns(self) -> Iterator[None]:
+        """SQLite's own lock has no queue: a thread that finds it taken sleeps, and a busy writer keeps winning it."""
+        if not self._turn.acquire(timeout=LOCK_WAIT_S):
+            raise RunStopped(f"{self.name} could not be written: an earlier write has taken over {LOCK_WAIT_S} s.")
+        try:
+            yield
+        finally:
+            self._turn.release()
 
     @contextmanager
     def _explaining(self, verb: str) -> Iterator[None]:
@@ -126,25 +138,9 @@ class Database:
 
         settings = config.Config()
         settings.set_main_option("script_location", "agent_rl_storage:migrations")
-        with self._engine.execution_options(writes=True).begin() as connection:
+        with self._writer.begin() as connection:
             settings.attributes["connection"] = connection
             command.upgrade(settings, "head")
-
-
-def insert(connection: sa.Connection, table: sa.Table, rows: Sequence[Row], *, update: Sequence[str] = ()) -> None:
-    """Insert rows. Where one exists already, change only the columns in `update`."""
-    if rows:
-        connection.execute(_upsert(connection.dialect.name, table, tuple(update)), rows)
-
-
-@functools.lru_cache(maxsize=128)
-def _upsert(dialect: str, table: sa.Table, update: tuple[str, ...]) -> sa.Insert:
-    """Building one costs more than running it on a few rows."""
-    statement = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
-    if not update:
-        return statement.on_conflict_do_nothing()
-    changes = {name: statement.excluded[name] for name in update}
-    return statement.on_conflict_do_update(index_elements=table.primary_key, set_=changes)
 
 
 def follow_indexes(connection: sa.Connection) -> None:

@@ -8,8 +8,9 @@ import sqlalchemy as sa
 
 from agent_rl_proto.records import Episode
 from agent_rl_storage import tables
-from agent_rl_storage.database import Database, Row, insert
+from agent_rl_storage.database import Database, Row
 from agent_rl_storage.reading import load_episodes
+from agent_rl_storage.statements import insert
 from agent_rl_storage.writing import reward_rows
 
 

@@ -17,8 +17,9 @@ from agent_rl_proto.images import Image
 from agent_rl_proto.records import Episode, Task, ToolSpec, Turn
 from agent_rl_proto.tokens import TokenChain, pack_ids
 from agent_rl_storage import tables
-from agent_rl_storage.database import Database, Row, in_batches, insert
+from agent_rl_storage.database import Database, Row, in_batches
 from agent_rl_storage.images import stored_task
+from agent_rl_storage.statements import insert, update_by_id
 
 # Rows never change once written, except for these columns, which wait for tool results and scores.
 _LATE_COLUMNS = {tables.turns: ["reward", "value", "extras"], tables.tool_calls: ["status", "seconds", "cut_tokens"]}
@@ -63,14 +64,13 @@ def write_episodes(database: Database, updates: Sequence[EpisodeUpdate]) -> list
                 _delete_parts(connection, update.episode.id)
         rows = Rows()
         changes = [
-            {"episode_id": update.episode.id, **rows.add(update.episode, update.from_turn, update.from_message)}
+            {"id": update.episode.id, **rows.add(update.episode, update.from_turn, update.from_message)}
             | vars(update.recovery)
             for update in itertools.compress(updates, accepted)
         ]
         for table in tables.metadata.sorted_tables:
             insert(connection, table, rows.by_table[table], update=_LATE_COLUMNS.get(table, ()))
-        if changes:
-            connection.execute(tables.episodes.update().where(columns.id == sa.bindparam("episode_id")), changes)
+        update_by_id(connection, tables.episodes, changes)
     return accepted
 
 

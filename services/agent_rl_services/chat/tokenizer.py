@@ -162,12 +162,12 @@ class ChatTokenizer:
             ids: list[int] = []
             for piece in filter(None, re.split(f"({self._markup.pattern})", text)):
                 encoder = self._plain if _ESCAPE in piece else self._backend
-                ids += encoder.encode(self.unescape(piece), add_special_tokens=False).ids
+                ids += _ids(encoder, self.unescape(piece))
             return tuple(ids)
         if at_start:
-            return tuple(self._backend.encode(text, add_special_tokens=False).ids)
+            return tuple(_ids(self._backend, text))
         # Some tokenizers treat the start of a text specially, so let this one follow an end token.
-        return tuple(self._backend.encode(self._end_text + text, add_special_tokens=False).ids[1:])
+        return tuple(_ids(self._backend, self._end_text + text)[1:])
 
     @functools.cached_property
     def _plain(self) -> Tokenizer:
@@ -215,6 +215,12 @@ class ChatTokenizer:
 def surely_fits(text: str, max_tokens: int) -> bool:
     """No tokenizer makes more than a token of each byte, and one to begin with."""
     return len(text) < max_tokens and len(text.encode()) < max_tokens
+
+
+def _ids(encoder: Tokenizer, text: str) -> list[int]:
+    """As a batch of one, which skips the offsets and lets other threads run meanwhile."""
+    ids: list[int] = encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    return ids
 
 
 def _in_parts(message: dict[str, Any], image: str) -> dict[str, Any]:

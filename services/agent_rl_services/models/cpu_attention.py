@@ -30,7 +30,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         query, key, value, ctx.blocks, ctx.scale = arguments
-        outputs, log_sums = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
+        outputs: Tensor = query.new_empty(query.shape)
+        log_sums = query.new_empty(query.shape[:2], dtype=torch.float32)
         for rows, keys, mask in ctx.blocks:
             inputs = map(_heads_first, (query[rows], key.index_select(0, keys), value.index_select(0, keys)))
             found = _forward(*inputs, is_causal=mask is None, attn_mask=mask, scale=ctx.scale)

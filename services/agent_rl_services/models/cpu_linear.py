@@ -68,7 +68,7 @@ def _adapted(layer: Any, packs: bool, inputs: Tensor, gate: Tensor | None = None
 
 def _run(inputs: Tensor, gate: Tensor | None, base: nn.Linear, *others: Any) -> Tensor:
     rows = inputs.reshape(-1, base.in_features)
-    arguments = (rows, None if gate is None else gate.reshape(rows.shape), base, *others)
+    arguments: tuple[Any, ...] = (rows, None if gate is None else gate.reshape(rows.shape), base, *others)
     outputs: Tensor = _Linear.apply(*arguments) if torch.is_grad_enabled() else _forward(*arguments)[0]  # type: ignore[no-untyped-call]
     return outputs.view(*inputs.shape[:-1], base.out_features)
 

@@ -148,7 +148,7 @@ class EpisodeLoop:
 
     async def _take_turn(self) -> ParsedTurn:
         episode = self._episode
-        context = await asyncio.to_thread(self._transcript.next_context)
+        context = await self._stage.next_context(self._transcript)
         if context.size >= self._stage.window:
             raise Stop(Ending.TRUNCATED, "max_context_tokens")
         sample = await self._policy.act(episode, context, self._stage.window - context.size)

@@ -1,5 +1,6 @@
 """What all the episodes of a run share."""
 
+import asyncio
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -19,6 +20,7 @@ from agent_rl_services.chat.settings import ChatSettings
 from agent_rl_services.chat.tokenizer import ChatTokenizer
 from agent_rl_services.chat.transcript import Transcript
 from agent_rl_services.rewards.scorer import Scorer
+from agent_rl_services.rollout.errands import Errands
 from agent_rl_services.rollout.settings import RolloutSettings, UserSettings
 from agent_rl_services.rollout.users import TextTool, User, open_user
 from agent_rl_tools.toolbox import Toolbox
@@ -57,6 +59,7 @@ class Stage:
         self.window = min(self.settings.max_context_tokens or sys.maxsize, self.tokenizer.window or sys.maxsize)
         self._history = choose_history(self.settings.history, self.settings.max_images)
         self.coordinates = Coordinates(self.tokenizer.images, self.format.tools)
+        self._errands = Errands()
 
     def check_task(self, task: Task) -> None:
         """Raise UserError if the task's fields do not suit the run."""
@@ -72,6 +75,12 @@ class Stage:
 
     def transcript(self, episode: Episode) -> SeatedTranscript:
         return SeatedTranscript(episode, self._plain_transcript)
+
+    async def next_context(self, transcript: SeatedTranscript) -> TokenChain:
+        """Off the event loop. A user's own history function may wait for something, and so gets a thread to itself."""
+        if isinstance(self.settings.history, str):
+            return await asyncio.to_thread(transcript.next_context)
+        return await self._errands.run(transcript.next_context)
 
     def _plain_transcript(self, episode: Episode) -> Transcript:
         inline, call_format = self.settings.inline_results, self.format_for(episode.tools)

@@ -10,10 +10,11 @@ import sqlalchemy as sa
 
 from agent_rl_proto.records import Episode, Source, ToolSpec
 from agent_rl_storage import tables
-from agent_rl_storage.database import Database, Row, in_batches, insert
+from agent_rl_storage.database import Database, Row, in_batches
 from agent_rl_storage.importing.ledger import Ledger
 from agent_rl_storage.importing.staging import RUN_ID, Arrival, rows_of
 from agent_rl_storage.reading import load_episodes
+from agent_rl_storage.statements import insert
 from agent_rl_storage.writing import Rows
 
 _LIVE_GROUP = re.compile(r".+\.([^.]+)\.(\d{1,18})")

@@ -1,0 +1,45 @@
+"""Runs many short functions off the event loop, in few trips to a thread."""
+
+import asyncio
+from collections.abc import Callable
+from contextvars import copy_context
+from functools import partial
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_MOST_A_TRIP = 64
+
+
+class Errands:
+    """Whatever arrives during one trip goes on the next. So a function that waits would hold up the others."""
+
+    def __init__(self) -> None:
+        self._waiting: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
+        self._running: asyncio.Task[None] | None = None
+
+    def run(self, function: Callable[[], T]) -> asyncio.Future[T]:
+        result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._waiting.append((partial(copy_context().run, function), result))
+        if self._running is None or self._running.done():
+            self._running = asyncio.create_task(self._run_waiting())
+        return result
+
+    async def _run_waiting(self) -> None:
+        while batch := self._waiting[:_MOST_A_TRIP]:
+            del self._waiting[:_MOST_A_TRIP]
+            outcomes = await asyncio.to_thread(list, (_outcome(function) for function, _ in batch))
+            for (_, result), (value, error) in zip(batch, outcomes, strict=True):
+                if result.cancelled():
+                    continue
+                if error is None:
+                    result.set_result(value)
+                else:
+                    result.set_exception(error)
+
+
+def _outcome(function: Callable[[], Any]) -> tuple[Any, Exception | None]:
+    try:
+        return function(), None
+    except Exception as error:
+        return None, error

@@ -1,0 +1,79 @@
+"""Writes many rows at once.
+
+SQLite gets them as one statement. Row by row, each would give Python's lock up and then queue for it behind the event
+loop, and SQLAlchemy would spend longer on a row's parameters than SQLite on the row.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql
+
+from agent_rl_storage.database import Row
+
+_MOST_PARAMETERS = 4000
+"""The driver keeps its last statements, whose memory grows with this."""
+
+
+def insert(connection: sa.Connection, table: sa.Table, rows: Sequence[Row], *, update: Sequence[str] = ()) -> None:
+    """Insert rows that have the same columns. Where one exists already, change only the columns in `update`."""
+    if not rows:
+        return
+    if connection.dialect.name != "sqlite":
+        connection.execute(_upsert(table, tuple(update)), rows)
+        return
+    changes = ", ".join(f'"{name}" = excluded."{name}"' for name in update)
+    conflict = f"({_listed(table.primary_key.columns.keys())}) DO UPDATE SET {changes}" if update else "DO NOTHING"
+    statement = f'INSERT INTO "{table.name}" ({_listed(list(rows[0]))}) VALUES {{}} ON CONFLICT {conflict}'
+    _with_values(connection, statement, table, rows)
+
+
+def update_by_id(connection: sa.Connection, table: sa.Table, rows: Sequence[Row]) -> None:
+    """Set the other columns of the row with each `id`. Of two with one id, the later holds."""
+    rows = list({row["id"]: row for row in rows}.values())
+    if not rows:
+        return
+    if connection.dialect.name != "sqlite":
+        changes = [{"which" if name == "id" else name: value for name, value in row.items()} for row in rows]
+        connection.execute(table.update().where(table.c.id == sa.bindparam("which")), changes)
+        return
+    columns = {name: f"new.column{number}" for number, name in enumerate(rows[0], 1)}
+    settings = ", ".join(f'"{name}" = {column}' for name, column in columns.items() if name != "id")
+    statement = f'UPDATE "{table.name}" SET {settings} FROM (VALUES {{}}) AS new WHERE id = {columns["id"]}'
+    _with_values(connection, statement, table, rows)
+
+
+def _with_values(connection: sa.Connection, statement: str, table: sa.Table, rows: Sequence[Row]) -> None:
+    """Run a statement whose `{}` stands for the rows."""
+    names = list(rows[0])
+    marks, most_rows = f"({', '.join('?' * len(names))})", _MOST_PARAMETERS // len(names)
+    encoders = [_encoder(table.c[name], connection.dialect) for name in names]
+    for start in range(0, len(rows), most_rows):
+        batch = rows[start : start + most_rows]
+        columns = [map(itemgetter(name), batch) for name in names]
+        columns = [map(encode, column) if encode else column for encode, column in zip(encoders, columns, strict=True)]
+        values = tuple(itertools.chain.from_iterable(zip(*columns, strict=True)))
+        connection.exec_driver_sql(statement.format(", ".join([marks] * len(batch))), values)
+
+
+@functools.lru_cache(maxsize=512)
+def _encoder(column: sa.Column[Any], dialect: sa.Dialect) -> Any:
+    return column.type.dialect_impl(dialect).bind_processor(dialect)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names)
+
+
+@functools.lru_cache(maxsize=128)
+def _upsert(table: sa.Table, update: tuple[str, ...]) -> sa.Insert:
+    """Building one costs more than running it on a few rows."""
+    statement = postgresql.insert(table)
+    if not update:
+        return statement.on_conflict_do_nothing()
+    changes = {name: statement.excluded[name] for name in update}
+    return statement.on_conflict_do_update(index_elements=table.primary_key, set_=changes)
