@@ -15,6 +15,7 @@ from agent_rl.runs.health import EpisodeGuard
 from agent_rl.runs.setup import Setup
 from agent_rl_proto import rpc
 from agent_rl_proto.records import Episode, Group
+from agent_rl_proto.wording import counted
 from agent_rl_services.engines.base import Engine
 from agent_rl_services.rollout.client import RolloutClient
 from agent_rl_services.rollout.service import serve_rollouts
@@ -40,7 +41,9 @@ class Rollouts:
         stored = await asyncio.to_thread(queries.outcomes, self.database, self._ids(groups))
         earlier = {outcome.episode_id for outcome in stored if outcome.ending}
         if warn and (lost := sum(outcome.total_reward is None for outcome in stored if outcome.ending)):
-            logger.warning("%d stored episodes failed or went unscored earlier. They are not played again.", lost)
+            logger.warning(
+                "%s failed or went unscored earlier, and will not be played again.", counted(lost, "stored episode")
+            )
         async with aclosing(self._client.play(groups)) as reports:
             async for report in reports:
                 if report.episode_id not in earlier and report.reason != "interrupted":

@@ -19,6 +19,7 @@ from agent_rl_proto.errors import UserError
 from agent_rl_proto.fields import find_field, is_empty
 from agent_rl_proto.text import clean_text
 from agent_rl_proto.unwrapping import sole_object, unwrap
+from agent_rl_proto.wording import counted
 from agent_rl_tools.search.passages import Passage, context_records, passage_of
 
 logger = logging.getLogger(__name__)
@@ -44,9 +45,13 @@ def read_tasks(sources: str | Sequence[str], fields: TaskFields | None = None) -
     if found.without["question"] and min(found.without["question"], found.without["answer"]) < len(found):
         raise missing_field(found, "question")
     if 0 < (count := found.without["answer"]) < len(found):
-        logger.warning("%d tasks have no answer. The first: %s.", count, found.place(found.first_without["answer"]))
+        logger.warning(
+            "%s had no answer. The first: %s.", counted(count, "task"), found.place(found.first_without["answer"])
+        )
     if count := found.repeated_ids.total():
-        logger.warning("%d tasks repeat an earlier task's id. They are kept apart, as ID#2 and so on.", count)
+        logger.warning(
+            "%s repeated an earlier task's id. Each is kept apart, as ID#2 and so on.", counted(count, "task")
+        )
     return found
 
 

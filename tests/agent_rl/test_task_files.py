@@ -111,7 +111,7 @@ def test_files_of_one_name_and_tasks_of_one_id_are_kept_apart(tmp_path, caplog):
     tasks = read_tasks([*files, write(tmp_path / "u.jsonl.gz", {"question": "Why?"})]).tasks
     assert [task.id for task in tasks] == ["a", "b", "a#2", "a#3", "b#2", "u-0"]
     assert tasks.files() == ["x/t.json"] * 3 + ["y/t.json"] * 2 + ["u.jsonl.gz"]
-    assert "3 tasks repeat an earlier task's id" in caplog.text
+    assert "3 tasks repeated an earlier task's id" in caplog.text
     with pytest.raises(UserError, match="listed twice"):
         read_tasks(files * 2)
 

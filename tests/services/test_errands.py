@@ -20,11 +20,19 @@ async def test_each_caller_gets_its_own_result_from_another_thread_in_its_own_co
     assert await asyncio.gather(*map(ask, range(200))) == [(number, False) for number in range(200)]
 
 
-async def test_an_error_or_a_cancellation_touches_no_other_errand():
+class Panic(BaseException):
+    pass
+
+
+@pytest.mark.parametrize(("error", "seen"), [(ValueError, ValueError), (Panic, Panic), (StopIteration, RuntimeError)])
+async def test_an_error_or_a_cancellation_touches_no_other_errand(error, seen):
+    def fail():
+        raise error("cause")
+
     errands = Errands()
-    broken, cancelled, sound = (errands.run(partial(int, text)) for text in ("x", "1", "2"))
+    broken, cancelled, sound = map(errands.run, [fail, partial(int, "1"), partial(int, "2")])
     cancelled.cancel()
     assert await sound == 2
-    with pytest.raises(ValueError, match="'x'"):
+    with pytest.raises(seen, match="cause"):
         await broken
     assert await errands.run(partial(int, "3")) == 3

@@ -35,6 +35,29 @@ def test_logits_on_a_big_tree_are_those_of_each_path(tiny_model, architecture, a
         torch.testing.assert_close(logits[path], stock(torch.tensor([sequence])).logits[0], atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("value_size", "dtype", "tolerance"),
+    # Values of another size than the keys take the path that a GPU takes.
+    [(8, torch.float32, 1e-5), (4, torch.float32, 1e-5), (8, torch.bfloat16, 0.012)],
+)
+def test_attention_and_its_gradients_are_those_of_one_dense_mask(value_size, dtype, tolerance):
+    tree = TokenTree.of([[0] * 20 + [limb] * 110 for limb in range(1, 25)])
+    visible = torch.zeros(len(tree.tokens), len(tree.tokens), dtype=torch.bool)
+    for path in tree.paths:
+        visible[path[:, None], path] = torch.ones(len(path), len(path), dtype=torch.bool).tril()
+    torch.manual_seed(0)
+    shapes = [(2, 8), (1, 8), (1, value_size)]
+    inputs = [torch.randn(1, heads, size, len(visible)).mT.to(dtype).requires_grad_() for heads, size in shapes]
+
+    ours = RunAttention(tree.runs, torch.device("cpu")).attend(None, *inputs, 0.3, None, None)
+    exact = [x.float() for x in inputs]
+    dense = torch.nn.functional.scaled_dot_product_attention(*exact, visible, scale=0.3, enable_gqa=True)
+
+    found, expected = ([x, *torch.autograd.grad(x.float().sin().sum(), inputs)] for x in (ours, dense))
+    for actual, wanted in zip(found, expected, strict=True):
+        assert (actual - wanted).norm() < tolerance * wanted.norm()
+
+
 def test_attention_with_a_term_that_trees_lack_is_refused(tiny_model):
     network = load_network(ModelSettings(name=tiny_model()), trainable=False)
     pattern = network.attention_for(TokenTree.of([[3, 4]]).runs)

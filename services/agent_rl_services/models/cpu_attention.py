@@ -22,6 +22,7 @@ class Sight(NamedTuple):
 
 def attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Sight], scale: float) -> Tensor:
     """Shapes are [nodes, heads, size]."""
+    query = query if query.stride(-1) == 1 else query.contiguous()  # The kernels take this for granted.
     outputs: Tensor = _Attention.apply(query, key, value, blocks, scale)  # type: ignore[no-untyped-call]
     return outputs
 
@@ -45,14 +46,15 @@ class _Attention(torch.autograd.Function):
         # The kernel gives each thread whole heads of keys, which are too few to share out. So each query gets its own.
         sharers = query.shape[1] // key.shape[1]
         key, value = (x.repeat_interleave(sharers, dim=1) for x in (key, value))
-        of_query, of_key, of_value = query.new_empty(query.shape), torch.zeros_like(key), torch.zeros_like(value)
+        of_query = query.new_empty(query.shape)
+        of_key, of_value = (torch.zeros_like(x, dtype=torch.float32) for x in (key, value))
         for rows, keys, mask in ctx.blocks:
             seen = key.index_select(0, keys), value.index_select(0, keys)
             inputs = map(_heads_first, (slopes[0][rows], query[rows], *seen, outputs[rows], log_sums[rows]))
             found = _backward(*inputs, 0.0, mask is None, attn_mask=mask, scale=ctx.scale)
             of_query[rows], of_keys, of_values = map(_nodes_first, found)
-            of_key.index_add_(0, keys, of_keys)
-            of_value.index_add_(0, keys, of_values)
+            of_key.index_add_(0, keys, of_keys.float())
+            of_value.index_add_(0, keys, of_values.float())
         return of_query, *(x.unflatten(1, (-1, sharers)).sum(2) for x in (of_key, of_value)), None, None
 
 

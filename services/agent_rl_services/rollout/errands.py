@@ -38,8 +38,10 @@ class Errands:
                     result.set_exception(error)
 
 
-def _outcome(function: Callable[[], Any]) -> tuple[Any, Exception | None]:
+def _outcome(function: Callable[[], Any]) -> tuple[Any, BaseException | None]:
     try:
         return function(), None
-    except Exception as error:
+    except StopIteration as error:  # A future refuses to hold one.
+        return None, RuntimeError(repr(error))
+    except BaseException as error:  # Such as a panic in the tokenizer. It too belongs to one caller.
         return None, error
