@@ -14,7 +14,8 @@ from typing import Any
 from benchmarks import scripted
 from benchmarks.beside_trl.lockstep import NO_TRL, TRL_PYTHON, Figures, Job, started
 
-TRL_SETTINGS: dict[str, Any] = {"per_device_train_batch_size": 2}
+TRL_SETTINGS: dict[str, Any] = {"per_device_train_batch_size": 1}
+"""No other of `_TRIED` is faster beyond noise, and each needs much more memory."""
 _TRIED = [
     {"per_device_train_batch_size": 1},
     {"per_device_train_batch_size": 1, "use_transformers_continuous_batching": True},
