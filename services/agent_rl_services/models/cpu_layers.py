@@ -44,8 +44,8 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         states, weight, epsilon = arguments
-        scale = torch.linalg.vector_norm(states, dim=-1, keepdim=True).square_().div_(len(weight))
-        ctx.save_for_backward(states, weight, scale.add_(epsilon).rsqrt_())
+        scale = states.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()  # Rounded as the stock layer rounds it.
+        ctx.save_for_backward(states, weight, scale)
         normalised: Tensor = (states * scale).mul_(weight)
         return normalised
 
