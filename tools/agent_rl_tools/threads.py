@@ -69,7 +69,7 @@ class Threads:
 
     def _work(self, inbox: _Inbox) -> None:
         while job := inbox.get():
-            value, error = _attempt(job.function)
+            value, error = attempt(job.function)
             if not job.verdict.acquire(blocking=False):
                 return  # The interruption may still be on its way, and must not hit another function.
             # Idle before the caller hears, so that calls made one after another share a thread.
@@ -79,7 +79,7 @@ class Threads:
                 else:
                     inbox.put(None)
             with suppress(RuntimeError):  # The loop has closed.
-                job.outcome.get_loop().call_soon_threadsafe(_settle, job.outcome, value, error)
+                job.outcome.get_loop().call_soon_threadsafe(settle, job.outcome, value, error)
             del job, value, error  # An idle thread must not keep a large result alive.
 
 
@@ -100,17 +100,17 @@ def _interrupt(thread: threading.Thread) -> None:
     _interrupted.append(thread)
 
 
-def _attempt(function: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+def attempt(function: Callable[[], Any]) -> tuple[Any, BaseException | None]:
     try:
         return function(), None
-    except StopIteration:
+    except StopIteration as error:
         # An asyncio future refuses this exception, and would never finish.
-        return None, RuntimeError("function raised StopIteration")
+        return None, RuntimeError(f"function raised StopIteration {error}".rstrip())
     except BaseException as error:
         return None, error
 
 
-def _settle(outcome: asyncio.Future[Any], value: object, error: BaseException | None) -> None:
+def settle(outcome: asyncio.Future[Any], value: object, error: BaseException | None) -> None:
     if outcome.cancelled():
         return
     if error is None:

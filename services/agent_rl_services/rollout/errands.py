@@ -6,6 +6,8 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
+from agent_rl_tools.threads import attempt, settle
+
 T = TypeVar("T")
 
 _MOST_A_TRIP = 64
@@ -28,20 +30,6 @@ class Errands:
     async def _run_waiting(self) -> None:
         while batch := self._waiting[:_MOST_A_TRIP]:
             del self._waiting[:_MOST_A_TRIP]
-            outcomes = await asyncio.to_thread(list, (_outcome(function) for function, _ in batch))
+            outcomes = await asyncio.to_thread(list, (attempt(function) for function, _ in batch))
             for (_, result), (value, error) in zip(batch, outcomes, strict=True):
-                if result.cancelled():
-                    continue
-                if error is None:
-                    result.set_result(value)
-                else:
-                    result.set_exception(error)
-
-
-def _outcome(function: Callable[[], Any]) -> tuple[Any, BaseException | None]:
-    try:
-        return function(), None
-    except StopIteration as error:  # A future refuses to hold one.
-        return None, RuntimeError(repr(error))
-    except BaseException as error:  # Such as a panic in the tokenizer. It too belongs to one caller.
-        return None, error
+                settle(result, value, error)
