@@ -17,9 +17,11 @@ from agent_rl.recipes.loading import load_recipe
 from agent_rl_proto.records import Ending, Episode, Message, Task, Turn
 from agent_rl_proto.tokens import TokenChain
 from agent_rl_services.models.model_thread import ModelThread
+from agent_rl_services.models.tree import TokenTree
 from benchmarks.scripted import PROMPT_TOKENS, RESULT_TOKENS, TURN_TOKENS
 
 _SIDE = 2048
+_MICRO_BATCH_TOKENS = 1500
 
 
 def measure(quick: bool) -> dict[str, Any]:
@@ -29,7 +31,7 @@ def measure(quick: bool) -> dict[str, Any]:
     from agent_rl.learner.learner import Learner
     from agent_rl_services.models.loading import load_network
 
-    recipe = load_recipe("search", {"model.device": "cpu", "learn.micro_batch_tokens": 4096})
+    recipe = load_recipe("search", {"model.device": "cpu", "learn.micro_batch_tokens": _MICRO_BATCH_TOKENS})
     network, objective = load_network(recipe.model), Objective(recipe)
     learner, batch = Learner(network, recipe, objective), objective.batch([list(map(_episode, range(8)))], [], {})
     frozen = sum(weight.numel() for weight in network.module.parameters() if not weight.requires_grad)
@@ -37,8 +39,8 @@ def measure(quick: bool) -> dict[str, Any]:
 
     def forward_and_backward() -> None:
         learner.start_step()
-        (tree,) = learner.begin(batch)
-        learner.accumulate(tree)
+        for micro_batch in learner.begin(batch):
+            learner.accumulate(micro_batch)
 
     square = torch.randn(_SIDE, _SIDE)
     products = [partial(torch.mm, square, square)]
@@ -49,7 +51,8 @@ def measure(quick: bool) -> dict[str, Any]:
         return [2 * _SIDE**3 / statistics.fmean(_seconds(product) for _ in range(5)) for product in products]
 
     forward_and_backward()
-    tokens, rounds, after = learner.metrics()["forward_tokens"], [], machine_rates()
+    tokens = len(TokenTree.of([entry.turn.sequence.ids()[:-1] for entry in batch]).tokens)
+    rounds, after = [], machine_rates()
     for _ in range(1 if quick else 3):
         before, own, after = after, 4 * parameters * tokens / _seconds(forward_and_backward), machine_rates()
         rates = [statistics.fmean(pair) for pair in zip(before, after, strict=True)]

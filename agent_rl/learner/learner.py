@@ -11,21 +11,23 @@ from torch import Tensor
 
 from agent_rl.learner.critic import Critic
 from agent_rl.learner.importance import Drift
-from agent_rl.learner.micro_batches import AFFORDABLE_TOKENS, Entry, MicroBatch, Scores, pack
+from agent_rl.learner.micro_batches import Entry, MicroBatch, Scores
 from agent_rl.learner.objective import Objective, TrainingTurn
 from agent_rl.learner.optimizing import Optimizer
+from agent_rl.learner.packing import AFFORDABLE_TOKENS, pack, with_stems
 from agent_rl.learner.replay_critics import ReplayCritic, SuccessCritic, TwinCritic
 from agent_rl.learner.saved_tensors import SavedTensors, save_whole
 from agent_rl.methods.losses import Metrics, Tokens, kl_k3
 from agent_rl.recipes.schema import Recipe
 from agent_rl_proto.errors import RunStopped, UserError
 from agent_rl_services.models.network import Network
+from agent_rl_services.models.tree_attention import RunAttention
 
 _CRITIC, REFERENCE = "critic.", "reference."
 
 
 class Learner:
-    """A step is `start_step` and then updates: `begin`, `accumulate` for each micro-batch, and `apply`.
+    """A step is `start_step` and then updates: `begin`, `accumulate` for each micro-batch in order, and `apply`.
 
     Only `apply` changes the weights.
     """
@@ -76,7 +78,10 @@ class Learner:
         self._optimizer.zero_grad()
         self._loss = None
         regularises = self._settings.kl_weight or self._settings.entropy_weight
-        return self.pack([entry for entry in batch if entry.has_loss or regularises])
+        parts = self.pack([entry for entry in batch if entry.has_loss or regularises])
+        # FlexAttention takes no keys from another pass, and ranks each have parts of their own.
+        shares = self.network.tree_attention is RunAttention and self._settings.ranks == 1
+        return with_stems(parts) if shares else parts
 
     def accumulate(self, micro: MicroBatch[TrainingTurn]) -> None:
         with _explaining_memory(micro):
@@ -86,9 +91,11 @@ class Learner:
             weights = torch.cat([self.drift.weights(entry) * entry.token_weight for entry in micro.turns])
             total = (weights.to(losses.device) * losses).sum() + _along_slopes(micro, scores)
             total.backward()
+            for stem in reversed(micro.last_user_of):
+                stem.backward()
         self._loss = (self._loss or 0.0) + total.item()
         self._counts["trained_tokens"] += len(losses)
-        self._counts["forward_tokens"] += len(micro.tree.tokens)
+        self._counts["forward_tokens"] += micro.forward_tokens
 
     def apply(self, learning_rate: float) -> None:
         """Take the update, unless there is nothing to learn or the gradient is not finite."""

@@ -1,8 +1,7 @@
-"""Packs turns into prefix trees that fit a token budget, and reads their log-probabilities off the model."""
+"""Turns on one prefix tree, and their log-probabilities as read off the model."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -10,15 +9,12 @@ import torch
 from torch import Tensor
 
 from agent_rl.learner.objective import PlacedTurn
+from agent_rl.learner.stems import Stem, logits_beyond
 from agent_rl_services.models.network import Network
-from agent_rl_services.models.tree import TokenTree, shared_length
+from agent_rl_services.models.tree import Indices, TokenTree
 
 Entry = TypeVar("Entry", bound=PlacedTurn)
 
-AFFORDABLE_TOKENS = 2048
-"""Up to here, saving memory is not worth computing anything twice, whatever the budget."""
-_PASS_COST = 32
-"""A further pass takes about as long as this many tokens."""
 _MASKED = -1e4
 """A log-probability below this is of a token that the model rules out."""
 
@@ -42,6 +38,21 @@ class Scores:
 class MicroBatch(Generic[Entry]):
     turns: list[Entry]
     tree: TokenTree
+    stems: tuple[Stem, ...] = field(default=(), kw_only=True)
+    """The tree's first nodes, which its neighbours begin with too."""
+    last_user_of: tuple[Stem, ...] = field(default=(), kw_only=True)
+
+    @property
+    def nodes(self) -> Indices:
+        """Where each of the turns' own tokens is predicted: at the node before it."""
+        paths = zip(self.turns, self.tree.paths, strict=True)
+        return np.concatenate([path[entry.turn.context.size - 1 :] for entry, path in paths])
+
+    @property
+    def forward_tokens(self) -> int:
+        """A stem counts for its last user."""
+        held = sum(len(stem.path) - stem.start for stem in self.stems if stem not in self.last_user_of)
+        return len(self.tree.tokens) - held
 
     @property
     def lengths(self) -> list[int]:
@@ -62,11 +73,7 @@ class MicroBatch(Generic[Entry]):
         against: Network | None = None,
         vocabulary: bool = False,
     ) -> Scores:
-        turns = [entry.turn for entry in self.turns]
-        # A token is predicted at the node before it. Episodes that share that node share its logits.
-        nodes = np.concatenate(
-            [path[turn.context.size - 1 :] for turn, path in zip(turns, self.tree.paths, strict=True)]
-        )
+        turns, nodes = [entry.turn for entry in self.turns], self.nodes
         distinct_nodes, row_of_token = np.unique(nodes, return_inverse=True)
         with network.recording_features() as recorded:
             logits = self._logits(network, distinct_nodes.tolist())
@@ -88,36 +95,6 @@ class MicroBatch(Generic[Entry]):
         return Scores(distributions[rows, tokens], entropies[rows], is_likeliest, states, divergences, means)
 
     def _logits(self, network: Network, nodes: list[int]) -> Tensor:
+        if self.stems:
+            return logits_beyond(self.stems, network, self.tree, nodes)
         return network.logits(self.tree.tokens, nodes, network.attention_for(self.tree.runs))
-
-
-def pack(turns: Sequence[Entry], token_budget: int, *, branching: bool = True) -> list[MicroBatch[Entry]]:
-    """Where a tree is split, both parts repeat the common ancestors, so a part ends where that wastes the least.
-
-    A turn is never cut, whatever the budget. Without `branching`, each micro-batch is one plain sequence.
-    """
-    inputs = {entry: entry.turn.sequence.ids()[:-1] for entry in turns}
-    entries = sorted(turns, key=inputs.__getitem__)
-    sequences = [inputs[entry] for entry in entries]
-    shared = [0, *map(shared_length, sequences, sequences[1:])]
-
-    def ends(start: int) -> Iterator[tuple[float, int]]:
-        """Each place at which a part may end, after the share of its work that this would waste."""
-        size, scored = shared[start], 0
-        for index in range(start, len(entries)):
-            size += len(sequences[index]) - shared[index]
-            scored += len(entries[index].turn.token_ids)
-            # Going on along one path needs no more activations than its longest turn, but it does need more logits.
-            is_one_path = size == len(sequences[index]) and scored <= max(token_budget, AFFORDABLE_TOKENS)
-            if index > start and not (is_one_path or (branching and size <= token_budget)):
-                return
-            wasted = shared[index + 1] + _PASS_COST if index + 1 < len(entries) else 0
-            yield wasted / max(size, 1), index + 1
-
-    parts: list[MicroBatch[Entry]] = []
-    start = 0
-    while start < len(entries):
-        _, end = min(ends(start), key=lambda choice: (choice[0], -choice[1]))
-        parts.append(MicroBatch(entries[start:end], TokenTree.of(sequences[start:end])))
-        start = end
-    return parts

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
-from agent_rl.learner.micro_batches import AFFORDABLE_TOKENS
 from agent_rl.learner.optimizing import Optimizer
+from agent_rl.learner.packing import AFFORDABLE_TOKENS
 from agent_rl.methods.advantages import comparable
 from agent_rl.methods.signals import compare, margins_of, named_by_turn, signals_of
 from agent_rl.replay.reward_settings import RewardTraining

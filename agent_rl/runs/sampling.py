@@ -29,6 +29,10 @@ class Sampling:
     engine: Engine | None
     """None if it is in another process."""
 
+    async def make_room(self) -> None:
+        if isinstance(self.engine, LocalEngine):
+            await self.engine.make_room()
+
 
 @asynccontextmanager
 async def open_sampling(

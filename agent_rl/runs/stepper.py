@@ -20,6 +20,7 @@ from agent_rl.runs import atomic
 from agent_rl.runs.checkpoints import Checkpoints
 from agent_rl.runs.folder import RunFolder
 from agent_rl.runs.progress import Progress
+from agent_rl.runs.sampling import Sampling
 from agent_rl.runs.setup import Setup
 from agent_rl_proto.errors import RunStopped
 from agent_rl_proto.records import Episode
@@ -67,13 +68,15 @@ class Stepper:
         self._is_half_stepped = False
         self.objective.restore(self.progress.method_states)
 
-    async def learn(self, material: Material, metrics: dict[str, Any]) -> None:
+    async def learn(self, material: Material, metrics: dict[str, Any], sampling: Sampling | None) -> None:
         metrics["sample_seconds"] = time.monotonic() - self._lap_started
         self.learner.start_step()
         survey, originals = await self._survey(material.groups), await self._survey(material.originals)
         batch = await self.thread.run(self._weigh, material, survey, metrics)
         if self.learner.critic and self.progress.steps < self.setup.recipe.critic.warmup_steps:
             batch = []
+        if sampling and any(entry.has_loss for entry in batch):
+            await sampling.make_room()
         tracer = Tracer(self.learner, is_offline=material.is_offline)
         batch = await self._trace(tracer, batch, metrics)
         if batch and material.groups:

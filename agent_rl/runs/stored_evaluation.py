@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from agent_rl.learner.micro_batches import MicroBatch, pack
+from agent_rl.learner.micro_batches import MicroBatch
 from agent_rl.learner.objective import PlacedTurn, placed_turns
+from agent_rl.learner.packing import pack
 from agent_rl.methods.registry import find_method
 from agent_rl.runs.recordings import demonstrations_among, semi_online_score
 from agent_rl.runs.setup import Setup

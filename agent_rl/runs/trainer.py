@@ -60,7 +60,7 @@ class Trainer:
                 if moment := self._evaluation_due():
                     await self._evaluate(moment)
                 material, metrics = await gatherer.next_step()
-                await self._stepper.learn(material, metrics)
+                await self._stepper.learn(material, metrics, self._sampling)
                 await self._publish()
                 log.show(progress.steps, metrics)
                 self._monitor.stepped(metrics)

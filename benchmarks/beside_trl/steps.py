@@ -16,6 +16,8 @@ from benchmarks.beside_trl.lockstep import NO_TRL, TRL_PYTHON, Figures, Job, sta
 
 TRL_SETTINGS: dict[str, Any] = {"per_device_train_batch_size": 1}
 """No other of `_TRIED` is faster beyond noise, and each needs much more memory."""
+_MICRO_BATCH_TOKENS = 640
+"""Ours, as in the built-in recipes for a CPU. That too is one episode."""
 _TRIED = [
     {"per_device_train_batch_size": 1},
     {"per_device_train_batch_size": 1, "use_transformers_continuous_batching": True},
@@ -58,7 +60,9 @@ def side_by_side(pairs: Sequence[tuple[Figures, Figures]]) -> dict[str, Any]:
 
 
 def _job(folder: Path, paths: int, steps: int, tasks: int = 4) -> Job:
-    recipe = scripted.write_recipe(folder, tasks=tasks, learn={"steps": steps})
+    recipe = scripted.write_recipe(
+        folder, tasks=tasks, learn={"steps": steps, "micro_batch_tokens": _MICRO_BATCH_TOKENS}
+    )
     return Job(str(recipe), str(folder / "run"), script={"paths": paths}, trl=TRL_SETTINGS)
 
 

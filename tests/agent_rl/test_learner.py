@@ -4,8 +4,8 @@ import copy
 import pytest
 import torch
 
-from agent_rl.learner.micro_batches import pack
 from agent_rl.learner.objective import Objective
+from agent_rl.learner.packing import pack
 from agent_rl.recipes.schema import Recipe
 from agent_rl_proto.records import Source
 from agent_rl_proto.tokens import TokenChain
@@ -43,7 +43,7 @@ def test_memory_settings_do_not_change_the_gradient(tiny_model, architecture, se
 def test_gradient_checkpointing_runs_each_layer_again_in_the_backward_pass(tiny_model):
     learner, objective = make(tiny_model(), gradient_checkpointing=True)
     passes = []
-    learner.network.module.base_model.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: passes.append(1))
+    learner.network.module.base_model.model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(lambda *_: passes.append(1))
     gradients(learner, objective.batch(bushy_groups(), [], {}))
     assert len(passes) == 2
 

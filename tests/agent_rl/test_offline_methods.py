@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from agent_rl.learner.micro_batches import pack
 from agent_rl.learner.objective import Objective, placed_turns
+from agent_rl.learner.packing import pack
 from agent_rl.learner.replay_critics import SuccessCritic, TwinCritic, expectile_loss
 from agent_rl.learner.settings import CriticSettings
 from agent_rl.methods.advantages import compute_advantages

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from agent_rl.learner.micro_batches import pack
 from agent_rl.learner.objective import placed_turns
+from agent_rl.learner.packing import pack
 from agent_rl.learner.saved_tensors import SavedTensors, save_shard, save_whole
 from agent_rl.learner.settings import LearnSettings
 from agent_rl.learner.sharded.ranks import Ranks

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from agent_rl.learner.micro_batches import pack
 from agent_rl.learner.objective import placed_turns
+from agent_rl.learner.packing import pack
 from agent_rl.learner.settings import LearnSettings
 from agent_rl.learner.sharded.ranks import Ranks
 from agent_rl.tasks.reading import read_tasks
@@ -33,7 +33,7 @@ from agent_rl_services.rollout.settings import RolloutSettings
 from agent_rl_services.settings import EngineSettings, ModelSettings
 from tests import tiny, tiny_vision
 from tests.fake_vllm import JsonServer
-from tests.learning import assert_same, bushy_groups, gradients
+from tests.learning import assert_same, bushy_groups, gradients, make
 from tests.pictures import picture
 from tests.sharding import learners, sharded_gradients
 
@@ -130,6 +130,19 @@ async def test_engine_and_learner_agree_on_smolvlm(thread):
             weight += 0.003 * torch.randn_like(weight)
         await assert_agree(name, network, tokenizer, thread, [context_of(tokenizer, image) for image in (A, B)])
     assert network.vision.images_encoded == 2
+
+
+@pytest.mark.parametrize("family", tiny_vision.ENCODERS)
+def test_images_in_a_stem_and_after_it_give_the_gradients_of_one_tree(vision_model, family):
+    folder, groups = vision_model(family), bushy_groups()
+    for group, images in zip(groups, ([WIDE, A], [WIDE, B]), strict=True):
+        opening = context_of(ChatTokenizer.load(folder), *images)
+        for turn in (turn for episode in group for turn in episode.turns):
+            turn.context = opening.extend(turn.context.ids())
+    (whole, objective), (split, _) = make(folder), make(folder, micro_batch_tokens=1)
+    batch = objective.batch(groups, [], {})
+    assert max(len(micro.stems) for micro in split.begin(batch)) >= 2
+    torch.testing.assert_close(gradients(split, batch), gradients(whole, batch), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.outside

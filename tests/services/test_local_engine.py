@@ -130,3 +130,16 @@ async def test_weights_that_are_not_finite_fail_the_turn(start):
     await engine.publish(1, {name: weight * torch.nan for name, weight in network.trained_weights().items()})
     with pytest.raises(EngineError, match="not finite"):
         await engine.sample(request())
+
+
+async def test_an_idle_engine_makes_room_and_a_busy_one_keeps_its_cache(start):
+    _, engine = start()
+    first = await engine.sample(request())
+    once = engine.tokens_read
+    await engine.make_room()
+    playing = asyncio.create_task(engine.sample(request()))
+    while not playing.done():
+        await asyncio.sleep(0)
+        await engine.make_room()
+    assert playing.result().token_ids == first.token_ids
+    assert engine.tokens_read == 2 * once

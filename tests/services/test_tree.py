@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from agent_rl_services.models.cpu_attention import heads_first, nodes_first
 from agent_rl_services.models.flex_attention import FlexAttention
 from agent_rl_services.models.loading import load_network
 from agent_rl_services.models.tree import TokenTree
@@ -49,7 +50,8 @@ def test_attention_and_its_gradients_are_those_of_one_dense_mask(value_size, dty
     shapes = [(2, 8), (1, 8), (1, value_size)]
     inputs = [torch.randn(1, heads, size, len(visible)).mT.to(dtype).requires_grad_() for heads, size in shapes]
 
-    ours = RunAttention(tree.runs, torch.device("cpu")).attend(None, *inputs, 0.3, None, None)
+    attention = RunAttention(tree.runs, torch.device("cpu"))
+    ours = heads_first(attention.attend(None, *map(nodes_first, inputs), 0.3, None, None))
     exact = [x.float() for x in inputs]
     dense = torch.nn.functional.scaled_dot_product_attention(*exact, visible, scale=0.3, enable_gqa=True)
 

@@ -7,9 +7,10 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from agent_rl.learner.learner import REFERENCE, Learner
-from agent_rl.learner.micro_batches import Entry, MicroBatch, pack
+from agent_rl.learner.micro_batches import Entry, MicroBatch
 from agent_rl.learner.objective import Objective
 from agent_rl.learner.optimizing import Optimizer
+from agent_rl.learner.packing import pack
 from agent_rl.learner.saved_tensors import SavedTensors, save_whole
 from agent_rl.learner.sharded.ranks import Ranks
 from agent_rl.learner.sharded.rounds import Round, balance

@@ -35,7 +35,7 @@ class Decoder(Protocol):
         """Read what is new in the streams, oldest first. Returns logits, and the row of each stream that is ready."""
 
     def forget(self, streams: list[Stream]) -> None:
-        """Drop everything computed so far."""
+        """Drop everything computed so far, and free its memory."""
 
 
 class TreeDecoder:
@@ -72,7 +72,7 @@ class TreeDecoder:
         return logits, {stream: rows[row] for stream, row in last_rows.items()}
 
     def forget(self, streams: list[Stream]) -> None:
-        self._cache.clear()
+        self._cache = PrefixCache(self._cache.capacity)
         for stream in streams:
             stream.read.clear()
 

@@ -87,6 +87,11 @@ class LocalEngine:
                 ) from None
         return {weights.name} if weights else set()
 
+    async def make_room(self) -> None:
+        """If it is idle, free the cache for the learner, whose update would put an end to it anyway."""
+        if all(job.result.done() for job in self._jobs):
+            await self._thread.run(self._forget)
+
     def _change(self, version: int, load: Callable[[], None]) -> None:
         load()
         self._version = version

@@ -58,9 +58,6 @@ class PrefixCache:
             self._drop(np.flatnonzero(self._last_used <= cutoff))
         return int((self._last_used == self._clock).sum())
 
-    def clear(self) -> None:
-        self._drop(np.flatnonzero(self._last_used != _FREE))
-
     def store(self, nodes: Tensor, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Write one layer's keys and values for `nodes`, and return the layer's whole tables."""
         tables = self._layers.setdefault(layer, [key[:0], value[:0]])

@@ -34,33 +34,36 @@ class _Attention(torch.autograd.Function):
         outputs: Tensor = query.new_empty(query.shape)
         log_sums = query.new_empty(query.shape[:2], dtype=torch.float32)
         for rows, keys, mask in ctx.blocks:
-            inputs = map(_heads_first, (query[rows], key.index_select(0, keys), value.index_select(0, keys)))
+            inputs = map(heads_first, (query[rows], key.index_select(0, keys), value.index_select(0, keys)))
             found = _forward(*inputs, is_causal=mask is None, attn_mask=mask, scale=ctx.scale)
-            outputs[rows], log_sums[rows] = map(_nodes_first, found)
+            outputs[rows], log_sums[rows] = map(nodes_first, found)
         ctx.save_for_backward(query, key, value, outputs, log_sums)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, outputs, log_sums = ctx.saved_tensors
-        # The kernel gives each thread whole heads of keys, which are too few to share out. So each query gets its own.
-        sharers = query.shape[1] // key.shape[1]
-        key, value = (x.repeat_interleave(sharers, dim=1) for x in (key, value))
         of_query = query.new_empty(query.shape)
         of_key, of_value = (torch.zeros_like(x, dtype=torch.float32) for x in (key, value))
+        # The kernel gives each thread whole heads of keys, which are too few to share out. So each is a batch entry,
+        # and is shown to the kernel once for each head of queries.
+        per_node = slopes[0], query, outputs, log_sums, of_query
+        *inputs, of_own = (x.unflatten(1, (key.shape[1], -1)).movedim(0, 2) for x in per_node)
         for rows, keys, mask in ctx.blocks:
-            seen = key.index_select(0, keys), value.index_select(0, keys)
-            inputs = map(_heads_first, (slopes[0][rows], query[rows], *seen, outputs[rows], log_sums[rows]))
-            found = _backward(*inputs, 0.0, mask is None, attn_mask=mask, scale=ctx.scale)
-            of_query[rows], of_keys, of_values = map(_nodes_first, found)
-            of_key.index_add_(0, keys, of_keys.float())
-            of_value.index_add_(0, keys, of_values.float())
-        return of_query, *(x.unflatten(1, (-1, sharers)).sum(2) for x in (of_key, of_value)), None, None
+            slope, own, *results = (x[:, :, rows] for x in inputs)
+            seen = (
+                x.index_select(0, keys).transpose(0, 1)[:, None].expand(*own.shape[:2], -1, -1) for x in (key, value)
+            )
+            found = _backward(slope, own, *seen, *results, 0.0, mask is None, attn_mask=mask, scale=ctx.scale)
+            of_own[:, :, rows] = found[0]
+            for total, shares in zip((of_key, of_value), found[1:], strict=True):
+                total.flatten(1).index_add_(0, keys, shares.permute(2, 0, 1, 3).sum(2, dtype=torch.float32).flatten(1))
+        return of_query, of_key, of_value, None, None
 
 
-def _heads_first(tensor: Tensor) -> Tensor:
+def heads_first(tensor: Tensor) -> Tensor:
     return tensor.transpose(0, 1)[None]
 
 
-def _nodes_first(tensor: Tensor) -> Tensor:
+def nodes_first(tensor: Tensor) -> Tensor:
     return tensor[0].transpose(0, 1)

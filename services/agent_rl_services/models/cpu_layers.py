@@ -1,6 +1,10 @@
-"""Faster and smaller float32 layers on a CPU. Between its products, a transformer mostly waits for memory."""
+"""Llama's decoder layer for a CPU in float32. Between its products, the stock one mostly waits for memory.
+
+This one makes fewer passes over its activations, and keeps none that a pass over others can restore.
+"""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,52 +12,127 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
-from agent_rl_services.models.cpu_linear import is_frozen_on_cpu, speed_up_linear_layers
+from agent_rl_services.models.cpu_linear import Linears, is_frozen_on_cpu, is_plain_linear, speed_up_linear_layers
 
-_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
-"""Others have layers of the same names that compute something else."""
+_LAYERS = [f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")]
+"""Others have parts of the same names that compute something else."""
 _MLP_ROWS = 1024
 """So few stay in the processor's cache from one operation to the next."""
 
 
 def speed_up_layers(module: nn.Module) -> None:
     """Results and gradients stay the same, up to rounding."""
-    takes_gate = speed_up_linear_layers(module)
-    for layer in module.modules():
-        if _is(layer, "RMSNorm") and is_frozen_on_cpu(layer):
-            layer.forward = partial(_normalised, layer)
-        elif _is(layer, "MLP") and isinstance(layer.act_fn, SiLUActivation) and layer.down_proj in takes_gate:
-            layer.forward = partial(_gated_mlp, layer)
+    speed_up_linear_layers(module)
+    layers = [layer for layer in module.modules() if type(layer).__name__ in _LAYERS]
+    for layer in filter(_is_plain, layers):
+        layer.forward = partial(_decoder_layer, layer, type(layer).forward, layer is layers[-1])
 
 
-def _is(layer: nn.Module, kind: str) -> bool:
-    return type(layer).__name__ in [family + kind for family in _FAMILIES]
+def _is_plain(layer: Any) -> bool:
+    norms = layer.input_layernorm, layer.post_attention_layernorm
+    return (
+        isinstance(layer.mlp.act_fn, SiLUActivation)
+        and all(is_plain_linear(part) for name, part in layer.named_modules() if name.endswith("_proj"))
+        and all(type(norm).__name__.endswith("RMSNorm") and is_frozen_on_cpu(norm) for norm in norms)
+    )
 
 
-def _gated_mlp(layer: Any, states: Tensor) -> Tensor:
-    pieces = states.chunk(math.ceil(states.shape[-2] / _MLP_ROWS), dim=-2)
-    return torch.cat([layer.down_proj(layer.up_proj(rows), gate=layer.gate_proj(rows)) for rows in pieces], dim=-2)
+def _decoder_layer(layer: Any, stock: Callable[..., Any], is_last: bool, /, *inputs: Tensor, **named: Any) -> Any:
+    if "tree" not in named:
+        return stock(layer, *inputs, **named)
+    states, tree, attention = inputs[0].squeeze(0), named["tree"], layer.self_attn
+    cos, sin = (angles.transpose(0, 1) for angles in named["position_embeddings"])
+    projections = _normed(layer.input_layernorm, states, attention.q_proj, attention.k_proj, attention.v_proj)
+    query, key, value = (rows.unflatten(1, (-1, attention.head_dim)) for rows in projections)
+    if hasattr(attention, "q_norm"):
+        query, key = attention.q_norm(query), attention.k_norm(key)
+    query, key = (_Rotation.apply(heads, cos, sin) for heads in (query, key))  # type: ignore[no-untyped-call]
+    window = getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
+    seen = tree.attend(attention, query, key, value, attention.scaling, window, None).flatten(1)
+    if is_last and tree.scored_rows is not None:  # Nothing reads the other rows.
+        rows = tree.scored_rows.unique()
+        return states.index_copy(0, rows, _after_attention(layer, states[rows], seen[rows]))[None]
+    return _after_attention(layer, states, seen)[None]
 
 
-def _normalised(layer: Any, states: Tensor) -> Tensor:
-    normalised: Tensor = _RmsNorm.apply(states, layer.weight, layer.variance_epsilon)  # type: ignore[no-untyped-call]
-    return normalised
+def _after_attention(layer: Any, states: Tensor, seen: Tensor) -> Tensor:
+    mlp, outputs = layer.mlp, []
+    states = states + layer.self_attn.o_proj(seen)
+    for rows in states.chunk(math.ceil(len(states) / _MLP_ROWS)) if len(states) > _MLP_ROWS else [states]:
+        gate, wide = _normed(layer.post_attention_layernorm, rows, mlp.gate_proj, mlp.up_proj)
+        linears = Linears.of(mlp.down_proj)
+        outputs.append(_Gated.apply(linears, rows, gate, wide, *linears.trained))  # type: ignore[no-untyped-call]
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
-class _RmsNorm(torch.autograd.Function):
+def _normed(norm: nn.Module, states: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
+    linears = Linears.of(*layers)
+    outputs: tuple[Tensor, ...] = _Normed.apply(linears, norm, states, *linears.trained)  # type: ignore[no-untyped-call]
+    return outputs
+
+
+class _Normed(torch.autograd.Function):
+    """An RMS norm, and then linear layers."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        ctx.linears, norm, states, *_ = arguments
+        rows = states.square()
+        scale = rows.mean(-1, keepdim=True).add_(norm.variance_epsilon).rsqrt_()  # Rounded as the stock layer does.
+        outputs, narrow = ctx.linears.forward(torch.mul(states, scale, out=rows).mul_(norm.weight))
+        ctx.save_for_backward(states, scale, norm.weight, narrow)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
+        states, scale, weight, narrow = ctx.saved_tensors
+        of_narrow, of_ups = ctx.linears.backward(slopes, narrow)
+        of_down, of_states = ((of_narrow * scale).T @ states).mul_(weight), None
+        if ctx.needs_input_grad[2]:
+            of_states = ctx.linears.slope_of_rows(slopes, of_narrow).mul_(weight)
+            along = torch.linalg.vecdot(of_states, states)[:, None] * scale.square()
+            of_states.addcmul_(states, along, value=-1 / len(weight)).mul_(scale)
+        return None, None, of_states, of_down, *of_ups
+
+
+class _Gated(torch.autograd.Function):
+    """`states + linear(silu(gate) * wide)`."""
+
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        states, weight, epsilon = arguments
-        scale = states.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()  # Rounded as the stock layer rounds it.
-        ctx.save_for_backward(states, weight, scale)
-        normalised: Tensor = (states * scale).mul_(weight)
-        return normalised
+        linears: Linears
+        linears, states, gate, wide, *_ = arguments
+        (outputs,), narrow = linears.forward(nn.functional.silu(gate).mul_(wide))
+        ctx.linears = linears
+        ctx.save_for_backward(gate, wide, narrow)
+        return outputs.add_(states)
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
+        gate, wide, narrow = ctx.saved_tensors
+        of_narrow, of_ups = ctx.linears.backward(slopes, narrow)
+        of_rows, opening = ctx.linears.slope_of_rows(slopes, of_narrow), nn.functional.silu(gate)
+        scratch = opening * wide
+        of_down = of_narrow.T @ scratch
+        of_gate = torch.ops.aten.silu_backward(torch.mul(of_rows, wide, out=scratch), gate, grad_input=scratch)
+        return None, slopes[0], of_gate, opening.mul_(of_rows), of_down, *of_ups
+
+
+class _Rotation(torch.autograd.Function):
+    """Rotary positions, on [nodes, heads, size]. The slopes turn the other way."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Tensor) -> Tensor:
+        heads, ctx.cos, ctx.sin = arguments
+        return _turned(heads, ctx.cos, ctx.sin, 1)
 
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:
-        """Layer norm's fused kernel about a mean of 0, and then its term for the mean taken back."""
-        (states, weight, scale), slope = ctx.saved_tensors, slopes[0].contiguous()
-        of_states, *_ = torch.ops.aten.native_layer_norm_backward(
-            slope, states, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, False, False]
-        )
-        return of_states.add_((slope @ weight)[..., None] * scale, alpha=1 / len(weight)), None, None
+        return _turned(slopes[0], ctx.cos, ctx.sin, -1), None, None
+
+
+def _turned(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    turned, half = heads * cos, heads.shape[-1] // 2
+    turned[..., :half].addcmul_(heads[..., half:], sin[..., :half], value=-direction)
+    turned[..., half:].addcmul_(heads[..., :half], sin[..., half:], value=direction)
+    return turned

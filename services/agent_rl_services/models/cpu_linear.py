@@ -1,42 +1,30 @@
-"""Faster float32 linear layers on a CPU, for frozen weights and for LoRA.
+"""Frozen float32 linear layers on a CPU, with or without LoRA, and their backward pass written out.
 
-BLAS lays a weight out afresh for every product, which is most of the work when there are few rows. oneDNN takes one
-that was laid out beforehand.
+The adapter's part is added in place, both ways, where autograd would make and sum tensors of the full width.
 """
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-_SMALLEST_WEIGHT = 2**16
-"""Below this many entries, calling oneDNN costs more than it saves."""
-_MOST_PACKED_BYTES = 2 * 2**30
-"""A laid-out weight is a second copy, so a larger model does without."""
-_USUAL_ROWS = 32
-
-_packed = WeakIdKeyDictionary()
-"""For each weight, its version and its copy. Networks that share a weight share the copy."""
+from agent_rl_services.models.cpu_products import add_product, product
 
 
-def speed_up_linear_layers(module: nn.Module) -> set[nn.Module]:
-    """Their results and gradients stay the same. Layers of another kind, dtype or device are left alone.
+def speed_up_linear_layers(module: nn.Module) -> None:
+    """Their results and gradients stay the same. Layers of another kind, dtype or device are left alone."""
+    for layer in filter(is_plain_linear, module.modules()):
+        layer.forward = partial(_linear, layer)
 
-    Returns those that were changed. Each now also takes a `gate`, by whose SiLU it first multiplies its inputs.
-    """
-    packs, changed = sum(weight.nbytes for weight in module.parameters()) <= _MOST_PACKED_BYTES, set()
-    for layer in module.modules():
-        if _is_frozen_linear(layer):
-            layer.forward = partial(_frozen, layer, packs)
-        elif type(layer) is lora.Linear and _is_frozen_linear(layer.base_layer) and _is_plain_lora(layer):
-            layer.forward = partial(_adapted, layer, packs)  # type: ignore[method-assign]
-        else:
-            continue
-        changed.add(layer)
-    return changed
+
+def is_plain_linear(layer: Any) -> bool:
+    if type(layer) is lora.Linear:
+        is_plain_lora = len(layer.lora_A) == 1 and not layer.lora_variant and not any(layer.lora_bias.values())
+        return is_plain_lora and is_plain_linear(layer.base_layer)
+    return type(layer) is nn.Linear and is_frozen_on_cpu(layer)
 
 
 def is_frozen_on_cpu(layer: nn.Module) -> bool:
@@ -47,95 +35,75 @@ def is_frozen_on_cpu(layer: nn.Module) -> bool:
     )
 
 
-def _is_frozen_linear(layer: nn.Module) -> bool:
-    return type(layer) is nn.Linear and is_frozen_on_cpu(layer)
+class Linears(NamedTuple):
+    """Layers that take the same rows. Their adapters narrow those rows in one product."""
+
+    bases: list[nn.Linear]
+    down: Tensor
+    """The first halves of the adapters, scaled and end to end."""
+    ups: list[Tensor]
+    """A layer with no adapter has one of rank 0."""
+
+    @classmethod
+    def of(cls, *layers: Any) -> "Linears":
+        bases, downs, ups = [], [], []
+        for layer in layers:
+            bases.append(base := getattr(layer, "base_layer", layer))
+            if base is layer or layer.disable_adapters:
+                down, up = base.weight[:0], base.weight[:, :0]
+            else:
+                ((name, first_half),) = layer.lora_A.items()
+                down, up = first_half.weight * layer.scaling[name], layer.lora_B[name].weight
+            downs.append(down)
+            ups.append(up)
+        return cls(bases, torch.cat(downs) if len(downs) > 1 else downs[0], ups)
+
+    @property
+    def trained(self) -> tuple[Tensor, ...]:
+        return self.down, *self.ups
+
+    def forward(self, rows: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Each layer's outputs, and the narrowed rows."""
+        narrow, outputs = rows @ self.down.T, []
+        for base, up, own in zip(self.bases, self.ups, self._split(narrow), strict=True):
+            output = add_product(own @ up.T, rows, base.weight) if up.numel() else product(rows, base.weight)
+            outputs.append(output if base.bias is None else output.add_(base.bias))
+        return outputs, narrow
+
+    def backward(self, slopes: Sequence[Tensor], narrow: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The slopes of the narrowed rows, and those of `ups`."""
+        of_narrow = torch.cat([slope @ up for slope, up in zip(slopes, self.ups, strict=True)], dim=1)
+        return of_narrow, [(own.T @ slope).T for slope, own in zip(slopes, self._split(narrow), strict=True)]
+
+    def slope_of_rows(self, slopes: Sequence[Tensor], of_narrow: Tensor) -> Tensor:
+        of_rows = of_narrow @ self.down
+        for slope, base in zip(slopes, self.bases, strict=True):
+            add_product(of_rows, slope, base.weight.T)
+        return of_rows
+
+    def _split(self, narrow: Tensor) -> Sequence[Tensor]:
+        return narrow.split_with_sizes([up.shape[1] for up in self.ups], dim=1)
 
 
-def _is_plain_lora(layer: Any) -> bool:
-    return len(layer.lora_A) == 1 and not layer.lora_variant and not any(layer.lora_bias.values())
-
-
-def _frozen(layer: Any, packs: bool, inputs: Tensor, gate: Tensor | None = None) -> Tensor:
-    return _run(inputs, gate, layer, packs, None, None, 0.0)
-
-
-def _adapted(layer: Any, packs: bool, inputs: Tensor, gate: Tensor | None = None) -> Tensor:
-    if layer.disable_adapters:
-        return _frozen(layer.base_layer, packs, inputs, gate)
-    ((name, down),) = layer.lora_A.items()
-    return _run(inputs, gate, layer.base_layer, packs, down.weight, layer.lora_B[name].weight, layer.scaling[name])
-
-
-def _run(inputs: Tensor, gate: Tensor | None, base: nn.Linear, *others: Any) -> Tensor:
-    rows = inputs.reshape(-1, base.in_features)
-    arguments: tuple[Any, ...] = (rows, None if gate is None else gate.reshape(rows.shape), base, *others)
-    outputs: Tensor = _Linear.apply(*arguments) if torch.is_grad_enabled() else _forward(*arguments)[0]  # type: ignore[no-untyped-call]
-    return outputs.view(*inputs.shape[:-1], base.out_features)
-
-
-def _forward(
-    rows: Tensor,
-    gate: Tensor | None,
-    base: nn.Linear,
-    packs: bool,
-    down: Tensor | None,
-    up: Tensor | None,
-    scale: float,
-) -> tuple[Tensor, Tensor | None]:
-    if gate is not None:
-        rows = nn.functional.silu(gate).mul_(rows)
-    outputs = _product(rows, base.weight, base.bias, packs)
-    if down is None or up is None:
-        return outputs, None
-    narrow = rows @ down.T
-    return outputs.addmm_(narrow, up.T, alpha=scale), narrow
+def _linear(layer: Any, inputs: Tensor) -> Tensor:
+    linears = Linears.of(layer)
+    outputs: Tensor = _Linear.apply(linears, inputs.reshape(-1, inputs.shape[-1]), *linears.trained)  # type: ignore[no-untyped-call]
+    return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
 
 
 class _Linear(torch.autograd.Function):
-    """Adds the adapter's part in place, both ways, where autograd would make and sum tensors of the full width.
-
-    Gated rows are computed again for the backward pass, which halves what an MLP keeps.
-    """
-
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        rows, gate, base, _, down, up, ctx.scale = arguments
-        outputs, narrow = _forward(*arguments)
-        ctx.save_for_backward(base.weight, down, up, narrow, None if narrow is None and gate is None else rows, gate)
+        linears: Linears
+        linears, rows, *_ = arguments
+        (outputs,), narrow = linears.forward(rows)
+        ctx.linears = linears
+        ctx.save_for_backward(rows if narrow.shape[1] else None, narrow)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
-        (weight, down, up, narrow, rows, gate), slope = ctx.saved_tensors, slopes[0].contiguous()
-        opening = None if gate is None else nn.functional.silu(gate)
-        of_rows = _product(slope, weight.T, None, packs=False) if any(ctx.needs_input_grad[:2]) else None
-        of_gate = of_down = of_up = None
-        if narrow is not None:
-            of_narrow = (slope @ up).mul_(ctx.scale)
-            of_down = of_narrow.T @ (rows if opening is None else opening * rows)
-            of_up = (narrow.T @ slope).mul_(ctx.scale).T
-            if of_rows is not None:
-                of_rows.addmm_(of_narrow, down)
-        if opening is not None and of_rows is not None:
-            opening.mul_(of_rows)
-            of_rows, of_gate = opening, torch.ops.aten.silu_backward(of_rows.mul_(rows), gate)
-        return of_rows, of_gate, None, None, of_down, of_up, None
-
-
-def _product(rows: Tensor, weight: Tensor, bias: Tensor | None, packs: bool) -> Tensor:
-    if weight.numel() < _SMALLEST_WEIGHT or not len(rows) or not torch.backends.mkldnn.is_available():
-        return nn.functional.linear(rows, weight, bias)
-    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(
-        rows, _laid_out(weight) if packs else weight, bias, "none", [], ""
-    )
-    return outputs
-
-
-def _laid_out(weight: Tensor) -> Tensor:
-    version, copy = _packed.get(weight, (None, weight))
-    if version != weight._version:
-        with torch.inference_mode(False), torch.no_grad():
-            copy = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
-        _packed[weight] = weight._version, copy
-    laid_out: Tensor = copy
-    return laid_out
+        rows, narrow = ctx.saved_tensors
+        of_narrow, of_ups = ctx.linears.backward(slopes, narrow)
+        of_rows = ctx.linears.slope_of_rows(slopes, of_narrow) if ctx.needs_input_grad[1] else None
+        return None, of_rows, None if rows is None else of_narrow.T @ rows, *of_ups

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
+from agent_rl_services.models.cpu_attention import heads_first, nodes_first
 from agent_rl_services.models.tree import Run
 from agent_rl_services.models.tree_attention import RunAttention
 
@@ -38,7 +39,8 @@ class FlexAttention(RunAttention):
             self._block_masks[window] = self._block_mask(window)
         squash = None if cap is None else lambda score, *_: torch.tanh(score / cap) * cap
         kernel = _kernel(compiled=query.is_cuda)
-        return kernel(query, key, value, squash, self._block_masks[window], scale=scale, enable_gqa=True)
+        heads = map(heads_first, (query, key, value))
+        return nodes_first(kernel(*heads, squash, self._block_masks[window], scale=scale, enable_gqa=True))
 
     def _block_mask(self, window: int | None) -> BlockMask:
         size, depth, last_descendant = len(self.positions), self.positions, self._last_descendant

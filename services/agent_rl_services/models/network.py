@@ -70,7 +70,9 @@ class Network:
     def logits(self, tokens: Sequence[int], rows: Sequence[int], tree: RunAttention | None = None) -> Tensor:
         """Float32 logits, [rows, vocabulary], after the given tokens of a tree or of one plain sequence."""
         keep = torch.tensor(rows, dtype=torch.long, device=self.device)
-        layout = {} if tree is None else {"tree": tree, "position_ids": tree.positions[None]}
+        layout: dict[str, Any] = {}
+        if tree is not None:
+            tree.scored_rows, layout = keep, {"tree": tree, "position_ids": tree.positions[None]}
         runs = tree.runs if tree else [Run(np.arange(len(tokens)), len(tokens), tokens)]
         logits: Tensor = self.forward(tokens, runs, logits_to_keep=keep, use_cache=False, **layout).logits[0]
         return (logits if len(logits) == len(rows) else logits[keep]).float()  # Some models keep every row.
@@ -145,6 +147,8 @@ class Network:
 
 def _recomputed_if_long(forward: Callable[..., Any], above_tokens: int, /, *args: Any, **kwargs: Any) -> Any:
     hidden_states = args[0] if args else kwargs["hidden_states"]
-    if torch.is_grad_enabled() and hidden_states.shape[1] > above_tokens:
+    # A pass may continue a path whose earlier activations are still kept.
+    tokens = max([hidden_states.shape[1], *(len(run.path) for run in getattr(kwargs.get("tree"), "runs", ()))])
+    if torch.is_grad_enabled() and tokens > above_tokens:
         return checkpoint(forward, *args, use_reentrant=False, **kwargs)
     return forward(*args, **kwargs)

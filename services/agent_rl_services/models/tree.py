@@ -36,6 +36,11 @@ class TokenTree:
     paths: list[Indices]
     """The node of each token, for each sequence in the order given."""
 
+    @property
+    def trunk(self) -> list[int]:
+        """The tokens before the first fork, or if there is none, all but the last."""
+        return self.tokens[: min((len(run.path) - run.length for run in self.runs[1:]), default=-1)]
+
     @classmethod
     def of(cls, sequences: Sequence[list[int]]) -> "TokenTree":
         tokens: list[int] = []

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from agent_rl_services.models.cpu_attention import Sight, attend_in_blocks
+from agent_rl_services.models.cpu_attention import Sight, attend_in_blocks, heads_first, nodes_first
 from agent_rl_services.models.tree import Indices, Run
 
 TREE_ATTENTION = "agent_rl_tree"
@@ -65,6 +65,8 @@ class RunAttention:
         self.positions = torch.from_numpy(np.concatenate([run.depths for run in runs])).to(device)
         self.windows_seen: set[int | None] = set()
         self.runs = runs
+        self.scored_rows: Tensor | None = None
+        """If set, only these rows' logits are wanted."""
         self._device = device
         self._store = store
         self._known_sights: dict[tuple[int | None, bool], list[Sight]] = {}
@@ -79,20 +81,18 @@ class RunAttention:
         window: int | None,
         cap: float | None,
     ) -> Tensor:
-        """Shapes are [1, heads, nodes, size]."""
+        """Shapes are [nodes, heads, size], so that picking nodes copies whole rows."""
         self.windows_seen.add(window)
-        # Stored as [nodes, heads, size], so that picking nodes copies whole rows.
-        key, value = key[0].transpose(0, 1), value[0].transpose(0, 1)
         if self._store is not None:
             key, value = self._store(layer, key, value)
         sights = self._sights(window, query.dtype, all_masked=cap is not None)
         if query.is_cpu and cap is None and key.shape == value.shape:
-            return attend_in_blocks(query[0].transpose(0, 1), key, value, sights, scale).transpose(0, 1)[None]
+            return attend_in_blocks(query, key, value, sights, scale)
         nodes, sizes = torch.cat([sight.keys for sight in sights]), [len(sight.keys) for sight in sights]
-        keys, values = (x.index_select(0, nodes).transpose(0, 1)[None].split(sizes, 2) for x in (key, value))
-        queries = query.split([block.rows for block in self._blocks], dim=2)
+        keys, values = (heads_first(x.index_select(0, nodes)).split(sizes, 2) for x in (key, value))
+        queries = heads_first(query).split([block.rows for block in self._blocks], dim=2)
         blocks = zip(queries, keys, values, (sight.mask for sight in sights), strict=True)
-        return torch.cat([_attention(*block, scale, cap) for block in blocks], dim=2)
+        return torch.cat([nodes_first(_attention(*block, scale, cap)) for block in blocks])
 
     def _sights(self, window: int | None, dtype: torch.dtype, *, all_masked: bool) -> list[Sight]:
         if (window, all_masked) not in self._known_sights:
@@ -162,9 +162,9 @@ def _tree_attention(
     if unknown := [name for name, value in extras.items() if torch.is_tensor(value) and value.is_floating_point()]:
         raise ValueError(f"its attention also takes {unknown[0]}")  # Sinks, or a bias.
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    query, key = query.to(value.dtype), key.to(value.dtype)
+    query, key, value = (nodes_first(x.to(value.dtype)) for x in (query, key, value))
     output = tree.attend(module, query, key, value, scale, options.get("sliding_window"), options.get("softcap"))
-    return output.transpose(1, 2).contiguous(), None
+    return output[None].contiguous(), None
 
 
 AttentionInterface.register(TREE_ATTENTION, _tree_attention)

@@ -1,0 +1,76 @@
+import random
+import weakref
+
+import pytest
+import torch
+
+from agent_rl_services.models.tree import TokenTree
+from tests import tiny
+from tests.builders import episode, step
+from tests.learning import assert_same, flat_gradients, gradients, make
+
+
+def forking_groups(turns=3):
+    """Long prompts that begin alike, and episodes that share whole turns before they part."""
+    chance = random.Random(1)
+
+    def turn():
+        token = chance.choice([21, 22])
+        return step(query="q", result="r" * 40, tokens=[20, token, 23], logprobs=(-6.0, -5.8, -6.2))
+
+    return [
+        [
+            episode(*(turn() for _ in range(turns)), reward=chance.random(), prompt=[*range(30, 70), *[task] * 40])
+            for _ in range(6)
+        ]
+        for task in (80, 81)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "lora_rank", "settings"),
+    [
+        *((name, 4, {}) for name in tiny.ARCHITECTURES),
+        ("llama", 0, {}),
+        ("llama", 4, {"gradient_checkpointing": True}),
+        ("gemma2", 0, {"gradient_checkpointing": True}),
+    ],
+)
+def test_stems_leave_the_gradient_as_it_is(tiny_model, architecture, lora_rank, settings):
+    learner, objective = make(tiny_model(architecture), lora_rank, micro_batch_tokens=1, **settings)
+    batch = objective.batch(forking_groups(), [], {})
+    depth = max(len(micro.stems) for micro in learner.begin(batch))
+    assert depth >= 3 if learner.network.tree_attention else depth == 0
+    expected = flat_gradients(tiny.stock_copy(learner.network, tiny_model(architecture)), batch)
+    assert_same(gradients(learner, batch), expected)
+
+
+def test_the_reference_has_stems_of_its_own(tiny_model):
+    terms = {"temperature": 0.6, "kl_weight": 0.3, "entropy_weight": 0.1}
+    learner, objective = make(tiny_model(), micro_batch_tokens=1, **terms)
+    batch = objective.batch(forking_groups(), [], {})
+    stock = tiny.stock_copy(learner.network, tiny_model())
+    assert_same(gradients(learner, batch), flat_gradients(stock, batch, reference=tiny.build_model(), **terms))
+
+
+def test_each_token_is_read_once_and_only_one_path_is_kept(tiny_model):
+    learner, objective = make(tiny_model(), micro_batch_tokens=1)
+    batch = objective.batch(forking_groups(turns=2), [], {})
+    sequences = [entry.turn.sequence.ids()[:-1] for entry in batch if entry.has_loss]
+    read, kept, most_kept = [], weakref.WeakKeyDictionary(), [0]
+
+    class Saved:
+        def __init__(self, tensor):
+            self.tensor = tensor.detach()
+            kept[self] = len(read) - 1
+            most_kept.append(sum(read[number] for number in set(kept.values())))
+
+    embedding = learner.network.module.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].numel()))
+    with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
+        gradients(learner, batch)
+
+    assert sum(read) == learner.metrics()["forward_tokens"]
+    assert len(TokenTree.of(sequences).tokens) <= sum(read) < 1.1 * len(TokenTree.of(sequences).tokens)
+    assert max(most_kept) == max(map(len, sequences))
+    assert not kept
