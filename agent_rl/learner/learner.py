@@ -81,7 +81,7 @@ class Learner:
         parts = self.pack([entry for entry in batch if entry.has_loss or regularises])
         # FlexAttention takes no keys from another pass, and ranks each have parts of their own.
         shares = self.network.tree_attention is RunAttention and self._settings.ranks == 1
-        return with_stems(parts) if shares else parts
+        return with_stems(parts, self._settings.micro_batch_tokens) if shares else parts
 
     def accumulate(self, micro: MicroBatch[TrainingTurn]) -> None:
         with _explaining_memory(micro):

@@ -51,8 +51,8 @@ class MicroBatch(Generic[Entry]):
     @property
     def forward_tokens(self) -> int:
         """A stem counts for its last user."""
-        held = sum(len(stem.path) - stem.start for stem in self.stems if stem not in self.last_user_of)
-        return len(self.tree.tokens) - held
+        own = len(self.tree.tokens) - (len(self.stems[-1].path) if self.stems else 0)
+        return own + sum((len(stem.path) - stem.start) * (1 if stem.is_kept else 2) for stem in self.last_user_of)
 
     @property
     def lengths(self) -> list[int]:

@@ -46,7 +46,7 @@ def pack(turns: Sequence[Entry], token_budget: int, *, branching: bool = True) -
     return parts
 
 
-def with_stems(parts: Sequence[MicroBatch[Entry]]) -> list[MicroBatch[Entry]]:
+def with_stems(parts: Sequence[MicroBatch[Entry]], token_budget: int) -> list[MicroBatch[Entry]]:
     """The parts that `pack` gave, which must then be trained on in order, and every one."""
     shared = [shared_length(a.tree.trunk, b.tree.trunk) for a, b in itertools.pairwise(parts)]
     chains: list[tuple[Stem, ...]] = [()] * len(parts)
@@ -62,7 +62,9 @@ def with_stems(parts: Sequence[MicroBatch[Entry]]) -> list[MicroBatch[Entry]]:
             if len(nodes) > AFFORDABLE_TOKENS:  # Their logits would be kept throughout.
                 continue
             scored = sorted({length - 1} | {node for node in nodes if node >= start})
-            chains[first:end] = [(*chain, Stem(parts[first].tree.tokens[:length], start, scored))] * (end - first)
+            fits = all(len(part.tree.tokens) <= token_budget for part in parts[first:end])
+            stem = Stem(parts[first].tree.tokens[:length], start, scored, is_kept=fits)
+            chains[first:end] = [(*chain, stem)] * (end - first)
         cuts = [place + 1 for place in range(first, end - 1) if shared[place] == length]
         ranges += itertools.pairwise([first, *cuts, end])
     return [

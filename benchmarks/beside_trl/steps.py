@@ -16,8 +16,8 @@ from benchmarks.beside_trl.lockstep import NO_TRL, TRL_PYTHON, Figures, Job, sta
 
 TRL_SETTINGS: dict[str, Any] = {"per_device_train_batch_size": 1}
 """No other of `_TRIED` is faster beyond noise, and each needs much more memory."""
-_MICRO_BATCH_TOKENS = 640
-"""Ours, as in the built-in recipes for a CPU. That too is one episode."""
+_MICRO_BATCH_TOKENS = 512
+"""Ours is likewise one episode, and is too small to keep the prompt's activations beside it."""
 _TRIED = [
     {"per_device_train_batch_size": 1},
     {"per_device_train_batch_size": 1, "use_transformers_continuous_batching": True},

@@ -4,13 +4,15 @@ import weakref
 import pytest
 import torch
 
-from agent_rl_services.models.tree import TokenTree
 from tests import tiny
 from tests.builders import episode, step
 from tests.learning import assert_same, flat_gradients, gradients, make
 
+LONGEST = 170
+"""A path of three turns."""
 
-def forking_groups(turns=3):
+
+def forking_groups():
     """Long prompts that begin alike, and episodes that share whole turns before they part."""
     chance = random.Random(1)
 
@@ -20,13 +22,14 @@ def forking_groups(turns=3):
 
     return [
         [
-            episode(*(turn() for _ in range(turns)), reward=chance.random(), prompt=[*range(30, 70), *[task] * 40])
+            episode(*(turn() for _ in range(3)), reward=chance.random(), prompt=[*range(30, 70), *[task] * 40])
             for _ in range(6)
         ]
         for task in (80, 81)
     ]
 
 
+@pytest.mark.parametrize("budget", [1, LONGEST])
 @pytest.mark.parametrize(
     ("architecture", "lora_rank", "settings"),
     [
@@ -36,11 +39,12 @@ def forking_groups(turns=3):
         ("gemma2", 0, {"gradient_checkpointing": True}),
     ],
 )
-def test_stems_leave_the_gradient_as_it_is(tiny_model, architecture, lora_rank, settings):
-    learner, objective = make(tiny_model(architecture), lora_rank, micro_batch_tokens=1, **settings)
+def test_stems_leave_the_gradient_as_it_is(tiny_model, architecture, lora_rank, settings, budget):
+    learner, objective = make(tiny_model(architecture), lora_rank, micro_batch_tokens=budget, **settings)
     batch = objective.batch(forking_groups(), [], {})
-    depth = max(len(micro.stems) for micro in learner.begin(batch))
-    assert depth >= 3 if learner.network.tree_attention else depth == 0
+    deepest = max((micro.stems for micro in learner.begin(batch)), key=len)
+    assert len(deepest) >= 3 if learner.network.tree_attention else not deepest
+    assert all(stem.is_kept == (budget == LONGEST) for stem in deepest)
     expected = flat_gradients(tiny.stock_copy(learner.network, tiny_model(architecture)), batch)
     assert_same(gradients(learner, batch), expected)
 
@@ -53,16 +57,20 @@ def test_the_reference_has_stems_of_its_own(tiny_model):
     assert_same(gradients(learner, batch), flat_gradients(stock, batch, reference=tiny.build_model(), **terms))
 
 
-def test_each_token_is_read_once_and_only_one_path_is_kept(tiny_model):
-    learner, objective = make(tiny_model(), micro_batch_tokens=1)
-    batch = objective.batch(forking_groups(turns=2), [], {})
-    sequences = [entry.turn.sequence.ids()[:-1] for entry in batch if entry.has_loss]
+@pytest.mark.parametrize(("budget", "tokens_read", "tokens_kept"), [(200, 500, 200), (150, 600, 100)])
+def test_a_prompt_is_read_once_if_it_fits_beside_each_path_and_otherwise_twice(
+    tiny_model, budget, tokens_read, tokens_kept
+):
+    learner, objective = make(tiny_model(), micro_batch_tokens=budget)
+    group = [episode(step(tokens=[10 + n] * 101), reward=n**3, prompt=range(30, 130)) for n in range(4)]
+    batch = objective.batch([group], [], {})
     read, kept, most_kept = [], weakref.WeakKeyDictionary(), [0]
 
     class Saved:
         def __init__(self, tensor):
             self.tensor = tensor.detach()
-            kept[self] = len(read) - 1
+            if tensor.shape == (100, embedding.embedding_dim):
+                kept[self] = len(read) - 1
             most_kept.append(sum(read[number] for number in set(kept.values())))
 
     embedding = learner.network.module.get_input_embeddings()
@@ -70,7 +78,5 @@ def test_each_token_is_read_once_and_only_one_path_is_kept(tiny_model):
     with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
         gradients(learner, batch)
 
-    assert sum(read) == learner.metrics()["forward_tokens"]
-    assert len(TokenTree.of(sequences).tokens) <= sum(read) < 1.1 * len(TokenTree.of(sequences).tokens)
-    assert max(most_kept) == max(map(len, sequences))
-    assert not kept
+    assert (sum(read), max(most_kept), len(kept)) == (tokens_read, tokens_kept, 0)
+    assert learner.metrics()["forward_tokens"] == tokens_read

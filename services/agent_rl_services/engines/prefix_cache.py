@@ -1,13 +1,19 @@
 """A key-value cache in which every distinct prefix is kept once."""
 
+import math
+import mmap
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from agent_rl_services.models.allocator import return_freed_memory
 from agent_rl_services.models.tree import Indices
 
 _ROOT = -1
 _FREE = np.iinfo(np.int64).max
+_MANY_NODES = 2048
+"""A cache of this size takes the place of what the learner has freed. For a smaller one that is not worth the time."""
 
 
 class PrefixCache:
@@ -63,14 +69,15 @@ class PrefixCache:
         tables = self._layers.setdefault(layer, [key[:0], value[:0]])
         for index, rows in enumerate((key, value)):
             if len(tables[index]) < len(self._last_used):
-                room = rows.new_empty(len(self._last_used) - len(tables[index]), *rows.shape[1:])
-                tables[index] = torch.cat([tables[index], room])
+                tables[index] = _lengthened(tables[index], len(self._last_used))
             tables[index].index_copy_(0, nodes, rows)
         return tables[0], tables[1]
 
     def _grow(self) -> None:
         size = len(self._last_used)
         added = max(size // 4, 512)
+        if size < _MANY_NODES <= size + added:
+            return_freed_memory()
         self._last_used = np.concatenate([self._last_used, np.full(added, _FREE)])
         self._free = list(reversed(range(size, size + added)))
 
@@ -79,3 +86,16 @@ class PrefixCache:
         for node in reversed(nodes.tolist()):
             del self._children[self._edges.pop(node)]
             self._free.append(node)
+
+
+def _lengthened(table: Tensor, rows: int) -> Tensor:
+    """To at least so many rows."""
+    shape = table.shape[1:]
+    if table.is_cpu:
+        # On the heap, each outgrown table would leave a hole. Pages of its own cost nothing until they are written.
+        pages = mmap.mmap(-1, 2 * rows * math.prod(shape) * table.itemsize, flags=mmap.MAP_PRIVATE)
+        longer = torch.frombuffer(pages, dtype=table.dtype).view(-1, *shape)
+    else:
+        longer = table.new_empty(rows, *shape)
+    longer[: len(table)] = table
+    return longer

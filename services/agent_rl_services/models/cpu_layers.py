@@ -16,7 +16,7 @@ from agent_rl_services.models.cpu_linear import Linears, is_frozen_on_cpu, is_pl
 
 _LAYERS = [f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")]
 """Others have parts of the same names that compute something else."""
-_MLP_ROWS = 1024
+_MLP_ROWS = 512
 """So few stay in the processor's cache from one operation to the next."""
 
 

@@ -147,8 +147,6 @@ class Network:
 
 def _recomputed_if_long(forward: Callable[..., Any], above_tokens: int, /, *args: Any, **kwargs: Any) -> Any:
     hidden_states = args[0] if args else kwargs["hidden_states"]
-    # A pass may continue a path whose earlier activations are still kept.
-    tokens = max([hidden_states.shape[1], *(len(run.path) for run in getattr(kwargs.get("tree"), "runs", ()))])
-    if torch.is_grad_enabled() and tokens > above_tokens:
+    if torch.is_grad_enabled() and hidden_states.shape[1] > above_tokens:
         return checkpoint(forward, *args, use_reentrant=False, **kwargs)
     return forward(*args, **kwargs)
