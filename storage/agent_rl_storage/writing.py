@@ -114,6 +114,7 @@ class Rows:
     def __init__(self) -> None:
         self.by_table: defaultdict[sa.Table, list[Row]] = defaultdict(list)
         self._hashes: set[tuple[sa.Table, str]] = set()
+        self._last_tools: tuple[Sequence[ToolSpec], str] | None = None
 
     def add(self, episode: Episode, from_turn: int = 0, from_message: int = 0) -> Row:
         """Gather an episode's parts. Returns the columns of its own row, which the caller inserts or updates."""
@@ -147,7 +148,9 @@ class Rows:
         return {"hash": json_hash(columns), **columns}
 
     def add_tools(self, tools: Sequence[ToolSpec]) -> str:
-        return self._add_content(json.dumps([vars(tool) for tool in tools]))
+        if self._last_tools is None or self._last_tools[0] is not tools:  # A run's episodes share one tuple.
+            self._last_tools = tools, self._add_content(json.dumps([vars(tool) for tool in tools]))
+        return self._last_tools[1]
 
     def _add_messages(self, episode: Episode, start: int) -> None:
         own = {turn.message_index for turn in episode.turns}

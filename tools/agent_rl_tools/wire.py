@@ -11,9 +11,12 @@ from agent_rl_tools.results import Image, ToolResult
 
 _SERVICE = tool_pb2.DESCRIPTOR.services_by_name["ToolService"]
 SERVICE_NAME: str = _SERVICE.full_name
-REQUESTS: dict[str, Any] = {method.name: getattr(tool_pb2, method.input_type.name) for method in _SERVICE.methods}
-RESPONSES: dict[str, Any] = {method.name: getattr(tool_pb2, method.output_type.name) for method in _SERVICE.methods}
+_UNARY = [method for method in _SERVICE.methods if not method.server_streaming]
+REQUESTS: dict[str, Any] = {method.name: getattr(tool_pb2, method.input_type.name) for method in _UNARY}
+RESPONSES: dict[str, Any] = {method.name: getattr(tool_pb2, method.output_type.name) for method in _UNARY}
 
+BUNDLE_BYTES = 2**20
+"""Calls, or answers, share a message up to this size."""
 MAX_ARGUMENT_CHARACTERS = 2**23
 _MAX_KEY_CHARACTERS = 1024
 

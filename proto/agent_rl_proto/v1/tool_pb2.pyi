@@ -12,16 +12,18 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("tools", "stateful", "can_fork", "text_tool")
+    __slots__ = ("tools", "stateful", "can_fork", "text_tool", "takes_many")
     TOOLS_FIELD_NUMBER: _ClassVar[int]
     STATEFUL_FIELD_NUMBER: _ClassVar[int]
     CAN_FORK_FIELD_NUMBER: _ClassVar[int]
     TEXT_TOOL_FIELD_NUMBER: _ClassVar[int]
+    TAKES_MANY_FIELD_NUMBER: _ClassVar[int]
     tools: _containers.RepeatedCompositeFieldContainer[_records_pb2.ToolSpec]
     stateful: bool
     can_fork: bool
     text_tool: str
-    def __init__(self, tools: _Optional[_Iterable[_Union[_records_pb2.ToolSpec, _Mapping]]] = ..., stateful: _Optional[bool] = ..., can_fork: _Optional[bool] = ..., text_tool: _Optional[str] = ...) -> None: ...
+    takes_many: bool
+    def __init__(self, tools: _Optional[_Iterable[_Union[_records_pb2.ToolSpec, _Mapping]]] = ..., stateful: _Optional[bool] = ..., can_fork: _Optional[bool] = ..., text_tool: _Optional[str] = ..., takes_many: _Optional[bool] = ...) -> None: ...
 
 class Image(_message.Message):
     __slots__ = ("media_type", "data")
@@ -66,6 +68,29 @@ class CallResponse(_message.Message):
     done: bool
     seat: str
     def __init__(self, parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., is_error: _Optional[bool] = ..., reward: _Optional[float] = ..., state_key: _Optional[str] = ..., done: _Optional[bool] = ..., seat: _Optional[str] = ...) -> None: ...
+
+class CallManyRequest(_message.Message):
+    __slots__ = ("calls",)
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    calls: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, calls: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class CallManyResponse(_message.Message):
+    __slots__ = ("answers",)
+    class Answer(_message.Message):
+        __slots__ = ("index", "response", "code", "details")
+        INDEX_FIELD_NUMBER: _ClassVar[int]
+        RESPONSE_FIELD_NUMBER: _ClassVar[int]
+        CODE_FIELD_NUMBER: _ClassVar[int]
+        DETAILS_FIELD_NUMBER: _ClassVar[int]
+        index: int
+        response: bytes
+        code: str
+        details: str
+        def __init__(self, index: _Optional[int] = ..., response: _Optional[bytes] = ..., code: _Optional[str] = ..., details: _Optional[str] = ...) -> None: ...
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    answers: _containers.RepeatedCompositeFieldContainer[CallManyResponse.Answer]
+    def __init__(self, answers: _Optional[_Iterable[_Union[CallManyResponse.Answer, _Mapping]]] = ...) -> None: ...
 
 class OpenRequest(_message.Message):
     __slots__ = ("episode_id", "task", "seed")

@@ -51,6 +51,11 @@ class ToolServiceStub:
                 request_serializer=agent__rl__proto_dot_v1_dot_tool__pb2.CallRequest.SerializeToString,
                 response_deserializer=agent__rl__proto_dot_v1_dot_tool__pb2.CallResponse.FromString,
                 _registered_method=True)
+        self.CallMany = channel.unary_stream(
+                '/agent_rl.v1.ToolService/CallMany',
+                request_serializer=agent__rl__proto_dot_v1_dot_tool__pb2.CallManyRequest.SerializeToString,
+                response_deserializer=agent__rl__proto_dot_v1_dot_tool__pb2.CallManyResponse.FromString,
+                _registered_method=True)
         self.Open = channel.unary_unary(
                 '/agent_rl.v1.ToolService/Open',
                 request_serializer=agent__rl__proto_dot_v1_dot_tool__pb2.OpenRequest.SerializeToString,
@@ -101,6 +106,14 @@ class ToolServiceServicer:
 
     def Call(self, request, context):
         """Runs each call id once: a repeat gets the first one's response. Calls on one instance run in order.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CallMany(self, request, context):
+        """Optional, and only faster. Several Calls at once, each answered as soon as it ends. Only for a service that
+        says `takes_many`. A status of the whole request is that of every call not answered by then.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -160,6 +173,11 @@ def add_ToolServiceServicer_to_server(servicer, server):
                     servicer.Call,
                     request_deserializer=agent__rl__proto_dot_v1_dot_tool__pb2.CallRequest.FromString,
                     response_serializer=agent__rl__proto_dot_v1_dot_tool__pb2.CallResponse.SerializeToString,
+            ),
+            'CallMany': grpc.unary_stream_rpc_method_handler(
+                    servicer.CallMany,
+                    request_deserializer=agent__rl__proto_dot_v1_dot_tool__pb2.CallManyRequest.FromString,
+                    response_serializer=agent__rl__proto_dot_v1_dot_tool__pb2.CallManyResponse.SerializeToString,
             ),
             'Open': grpc.unary_unary_rpc_method_handler(
                     servicer.Open,
@@ -253,6 +271,33 @@ class ToolService:
             '/agent_rl.v1.ToolService/Call',
             agent__rl__proto_dot_v1_dot_tool__pb2.CallRequest.SerializeToString,
             agent__rl__proto_dot_v1_dot_tool__pb2.CallResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CallMany(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/agent_rl.v1.ToolService/CallMany',
+            agent__rl__proto_dot_v1_dot_tool__pb2.CallManyRequest.SerializeToString,
+            agent__rl__proto_dot_v1_dot_tool__pb2.CallManyResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -2,8 +2,9 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import grpc
@@ -14,6 +15,8 @@ from agent_rl_proto import rpc
 from agent_rl_proto.bearer import token_header
 from agent_rl_proto.credentials import Credentials
 from agent_rl_proto.listening import Listening
+from agent_rl_proto.v1 import tool_pb2
+from agent_rl_tools.calling.bundling import Bundler
 from agent_rl_tools.errors import StatusError, ToolUnavailable
 from agent_rl_tools.serving.server import serve_tools
 from agent_rl_tools.settings import ServiceSettings, ToolSettings
@@ -28,6 +31,8 @@ class Connection:
         self._token = token
         self._metadata = grpc.aio.Metadata(token_header(token)) if token else None
         self._closed = False
+        self._bundler = Bundler(partial(self._send_one, "Call"), self._send_many)
+        self._takes_many = False
         self._use(channel)
 
     def _use(self, channel: grpc.aio.Channel) -> None:
@@ -36,6 +41,7 @@ class Connection:
         self._methods: dict[str, Any] = {
             method: channel.unary_unary(f"/{SERVICE_NAME}/{method}") for method in RESPONSES
         }
+        self._call_many: Any = channel.unary_stream(f"/{SERVICE_NAME}/CallMany")
 
     async def move_to(self, channel: grpc.aio.Channel) -> None:
         """For a service that has come back at another address."""
@@ -49,21 +55,47 @@ class Connection:
 
     async def send(self, method: str, request: Message, timeout_s: float) -> Any:
         """The response. Raises ToolUnavailable, as a rule a StatusError, if there is none."""
+        if method == "Call" and self._takes_many:
+            payload = await self._bundler.call(request.SerializeToString(), timeout_s)
+        else:
+            payload = await self._send_one(method, request.SerializeToString(), timeout_s)
+        response = _parse(RESPONSES[method], payload)
+        if method == "Describe":
+            self._takes_many = response.takes_many
+        return response
+
+    async def _send_one(self, method: str, request: bytes, timeout_s: float) -> bytes:
+        with self._in_our_terms(timeout_s):
+            payload: bytes = await self._methods[method](request, timeout=timeout_s, metadata=self._metadata)
+        return payload
+
+    async def _send_many(self, calls: list[bytes], timeout_s: float) -> AsyncGenerator[tool_pb2.CallManyResponse, None]:
+        request = tool_pb2.CallManyRequest(calls=calls).SerializeToString()
+        with self._in_our_terms(timeout_s):
+            stream = self._call_many(request, timeout=timeout_s, metadata=self._metadata)
+            try:
+                while (payload := await stream.read()) is not grpc.aio.EOF:
+                    response = _parse(tool_pb2.CallManyResponse, payload)
+                    for answer in response.answers:
+                        answer.details = self._without_token(answer.details)
+                    yield response
+            finally:
+                stream.cancel()
+
+    def _without_token(self, details: str) -> str:
+        """A service may quote the request, and this text is logged and stored."""
+        return details.replace(self._token, "***") if self._token else details
+
+    @contextmanager
+    def _in_our_terms(self, timeout_s: float) -> Iterator[None]:
         if self._closed:
             raise ToolUnavailable("the toolbox is closed")
         try:
-            payload = await self._methods[method](
-                request.SerializeToString(), timeout=timeout_s, metadata=self._metadata
-            )
-            return _parse(RESPONSES[method], payload)
+            yield
         except grpc.aio.AioRpcError as error:
             code = error.code().name
             details = f"no answer within {timeout_s:g} s" if code == "DEADLINE_EXCEEDED" else error.details()
-            if details and self._token:  # A service may quote the request, and this text is logged and stored.
-                details = details.replace(self._token, "***")
-            raise StatusError(code, details or "no details") from None
-        except (DecodeError, TypeError):
-            raise StatusError("DATA_LOSS", f"the answer is not a {method}Response") from None
+            raise StatusError(code, self._without_token(details or "no details")) from None
         except asyncio.CancelledError:
             # Closing a channel cancels its calls, which is no reason to cancel their callers.
             if (task := asyncio.current_task()) and task.cancelling():
@@ -82,11 +114,12 @@ Connect = Callable[[ServiceSettings, ToolSettings], AbstractAsyncContextManager[
 
 
 def _parse(kind: Any, payload: bytes) -> Any:
-    response = kind.FromString(payload)
-    # Many bytes parse as fields that we do not know, and would pass for an empty result or for a score of 0.
-    if len(UnknownFieldSet(response)) and kind.DESCRIPTOR.fields and not response.ListFields():
-        raise DecodeError
-    return response
+    with suppress(DecodeError, TypeError):
+        response = kind.FromString(payload)
+        # Many bytes parse as fields that we do not know, and would pass for an empty result or for a score of 0.
+        if response.ListFields() or not (len(UnknownFieldSet(response)) and kind.DESCRIPTOR.fields):
+            return response
+    raise StatusError("DATA_LOSS", f"the answer is not a {kind.DESCRIPTOR.name}")
 
 
 @asynccontextmanager

@@ -68,6 +68,7 @@ class Host:
             stateful=environment is not None,
             can_fork=environment is not None and environment.can_fork,
             text_tool="".join(text_tools),
+            takes_many=True,
         )
         if fault := next(faults_of(self._description), None):
             raise UserError(f"The tools cannot be served: {fault}.")
