@@ -16,11 +16,9 @@ from agent_rl_proto.limits import MAX_MESSAGE_BYTES
 from agent_rl_proto.listening import Listening
 from agent_rl_proto.secret_files import read_authorities, read_key_pair
 
-_ENVELOPE_BYTES = 64
-"""The largest result still fits as an answer to CallMany."""
 _SIZE_LIMITS = [
-    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES + _ENVELOPE_BYTES),
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES + _ENVELOPE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
 ]
 _CHANNEL_OPTIONS = [
     *_SIZE_LIMITS,

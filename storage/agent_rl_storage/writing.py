@@ -120,7 +120,7 @@ class Rows:
         """Gather an episode's parts. Returns the columns of its own row, which the caller inserts or updates."""
         self._add_messages(episode, from_message)
         for number in range(from_turn, len(episode.turns)):
-            self._add_turn(episode, number)
+            self._add_turn(episode, number, is_stored=episode.turns[number].message_index < from_message)
         self.by_table[tables.rewards] += reward_rows(episode)
         return {
             "source": str(episode.source),
@@ -168,9 +168,9 @@ class Rows:
                 }
             )
 
-    def _add_turn(self, episode: Episode, number: int) -> None:
+    def _add_turn(self, episode: Episode, number: int, *, is_stored: bool) -> None:
         turn = episode.turns[number]
-        stored = episode.turns[number - 1].context if number else None
+        stored = turn.sequence if is_stored else episode.turns[number - 1].context if number else None
         versions = [version for version, _ in turn.versions]
         key = {"episode_id": episode.id, "turn": number}
         self.by_table[tables.turns].append(

@@ -3,6 +3,7 @@
 It runs no tool unless it is told to: the only calls that it makes up cannot be carried out.
 """
 
+import asyncio
 import json
 import math
 import uuid
@@ -64,6 +65,8 @@ class Conformance:
 
     async def _check_calls(self) -> None:
         await self._check("An unknown tool is the agent's error", self._call_unknown_tool)
+        if self._description.takes_many:
+            await self._check("CallMany answers each call", self._call_many)
         for tool in self._description.tools:
             # One that needs no arguments might not read them, and run.
             if json.loads(tool.parameters_json or "{}").get("required"):
@@ -119,6 +122,12 @@ class Conformance:
 
     async def _call_unknown_tool(self) -> None:
         await self._expect_error(f"no_such_tool_{uuid.uuid4().hex[:8]}", "{}")
+
+    async def _call_many(self) -> None:
+        """Calls that are made together go in one request."""
+        outcomes = await asyncio.gather(*(self._call_unknown_tool() for _ in range(3)), return_exceptions=True)
+        for outcome in filter(None, outcomes):
+            raise _Failed(f"Mend CallMany, or do not say takes_many. {outcome}")
 
     async def _garble(self, tool: str) -> None:
         await self._expect_error(tool, '{"cut short')

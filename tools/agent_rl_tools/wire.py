@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
-from agent_rl_proto.limits import MAX_NESTING, nests_too_deeply
+from agent_rl_proto.limits import MAX_MESSAGE_BYTES, MAX_NESTING, nests_too_deeply
 from agent_rl_proto.text import clean_text
 from agent_rl_proto.v1 import tool_pb2
 from agent_rl_tools.results import Image, ToolResult
@@ -17,6 +17,8 @@ RESPONSES: dict[str, Any] = {method.name: getattr(tool_pb2, method.output_type.n
 
 BUNDLE_BYTES = 2**20
 """Calls, or answers, share a message up to this size."""
+MAX_RESULT_BYTES = MAX_MESSAGE_BYTES - 64
+"""It must also fit in an answer to CallMany."""
 MAX_ARGUMENT_CHARACTERS = 2**23
 _MAX_KEY_CHARACTERS = 1024
 

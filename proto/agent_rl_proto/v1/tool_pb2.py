@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from agent_rl_proto.v1 import records_pb2 as agent__rl__proto_dot_v1_dot_records__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x61gent_rl_proto/v1/tool.proto\x12\x0b\x61gent_rl.v1\x1a\x1f\x61gent_rl_proto/v1/records.proto\"\x11\n\x0f\x44\x65scribeRequest\"\x83\x01\n\x10\x44\x65scribeResponse\x12$\n\x05tools\x18\x01 \x03(\x0b\x32\x15.agent_rl.v1.ToolSpec\x12\x10\n\x08stateful\x18\x02 \x01(\x08\x12\x10\n\x08\x63\x61n_fork\x18\x03 \x01(\x08\x12\x11\n\ttext_tool\x18\x04 \x01(\t\x12\x12\n\ntakes_many\x18\x05 \x01(\x08\")\n\x05Image\x12\x12\n\nmedia_type\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"C\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x05image\x18\x02 \x01(\x0b\x32\x12.agent_rl.v1.ImageH\x00\x42\x06\n\x04kind\"Y\n\x0b\x43\x61llRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0c\n\x04tool\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\x12\x13\n\x0binstance_id\x18\x04 \x01(\t\"\xb2\x01\n\x0c\x43\x61llResponse\x12 \n\x05parts\x18\x01 \x03(\x0b\x32\x11.agent_rl.v1.Part\x12\x10\n\x08is_error\x18\x02 \x01(\x08\x12\x13\n\x06reward\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\tstate_key\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x0c\n\x04\x64one\x18\x05 \x01(\x08\x12\x11\n\x04seat\x18\x06 \x01(\tH\x02\x88\x01\x01\x42\t\n\x07_rewardB\x0c\n\n_state_keyB\x07\n\x05_seat\" \n\x0f\x43\x61llManyRequest\x12\r\n\x05\x63\x61lls\x18\x01 \x03(\x0c\"\x93\x01\n\x10\x43\x61llManyResponse\x12\x35\n\x07\x61nswers\x18\x01 \x03(\x0b\x32$.agent_rl.v1.CallManyResponse.Answer\x1aH\n\x06\x41nswer\x12\r\n\x05index\x18\x01 \x01(\r\x12\x10\n\x08response\x18\x02 \x01(\x0c\x12\x0c\n\x04\x63ode\x18\x03 \x01(\t\x12\x0f\n\x07\x64\x65tails\x18\x04 \x01(\t\"P\n\x0bOpenRequest\x12\x12\n\nepisode_id\x18\x01 \x01(\t\x12\x1f\n\x04task\x18\x02 \x01(\x0b\x32\x11.agent_rl.v1.Task\x12\x0c\n\x04seed\x18\x03 \x01(\r\"\x98\x01\n\x0cOpenResponse\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12 \n\x05parts\x18\x02 \x03(\x0b\x32\x11.agent_rl.v1.Part\x12\x16\n\tstate_key\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x0f\n\x07lease_s\x18\x04 \x01(\x01\x12\x11\n\x04seat\x18\x05 \x01(\tH\x01\x88\x01\x01\x42\x0c\n\n_state_keyB\x07\n\x05_seat\"#\n\x0cRenewRequest\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\"\x0f\n\rRenewResponse\"p\n\x0cScoreRequest\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12#\n\x06\x65nding\x18\x02 \x01(\x0e\x32\x13.agent_rl.v1.Ending\x12\x17\n\nfinal_text\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\r\n\x0b_final_text\"y\n\rScoreResponse\x12\x38\n\x07rewards\x18\x01 \x03(\x0b\x32\'.agent_rl.v1.ScoreResponse.RewardsEntry\x1a.\n\x0cRewardsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"#\n\x0c\x43loseRequest\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\"\x0f\n\rCloseResponse\"6\n\x0b\x46orkRequest\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\x12\n\nepisode_id\x18\x02 \x01(\t\"#\n\x0c\x46orkResponse\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\"4\n\rRecallRequest\x12\x12\n\nepisode_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x02 \x01(\t\"r\n\x0eRecallResponse\x12+\n\x08response\x18\x01 \x01(\x0b\x32\x19.agent_rl.v1.CallResponse\x12\x10\n\x08memory_s\x18\x02 \x01(\x01\x12\x0f\n\x07is_open\x18\x03 \x01(\x08\x12\x10\n\x08\x63\x61ll_ids\x18\x04 \x03(\t2\xdb\x04\n\x0bToolService\x12G\n\x08\x44\x65scribe\x12\x1c.agent_rl.v1.DescribeRequest\x1a\x1d.agent_rl.v1.DescribeResponse\x12;\n\x04\x43\x61ll\x12\x18.agent_rl.v1.CallRequest\x1a\x19.agent_rl.v1.CallResponse\x12I\n\x08\x43\x61llMany\x12\x1c.agent_rl.v1.CallManyRequest\x1a\x1d.agent_rl.v1.CallManyResponse0\x01\x12;\n\x04Open\x12\x18.agent_rl.v1.OpenRequest\x1a\x19.agent_rl.v1.OpenResponse\x12>\n\x05Renew\x12\x19.agent_rl.v1.RenewRequest\x1a\x1a.agent_rl.v1.RenewResponse\x12>\n\x05Score\x12\x19.agent_rl.v1.ScoreRequest\x1a\x1a.agent_rl.v1.ScoreResponse\x12>\n\x05\x43lose\x12\x19.agent_rl.v1.CloseRequest\x1a\x1a.agent_rl.v1.CloseResponse\x12;\n\x04\x46ork\x12\x18.agent_rl.v1.ForkRequest\x1a\x19.agent_rl.v1.ForkResponse\x12\x41\n\x06Recall\x12\x1a.agent_rl.v1.RecallRequest\x1a\x1b.agent_rl.v1.RecallResponseB+\n\nagentrl.v1P\x01Z\x1b\x61gent_rl_proto/v1;agentrlv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x61gent_rl_proto/v1/tool.proto\x12\x0b\x61gent_rl.v1\x1a\x1f\x61gent_rl_proto/v1/records.proto\"\x11\n\x0f\x44\x65scribeRequest\"\x83\x01\n\x10\x44\x65scribeResponse\x12$\n\x05tools\x18\x01 \x03(\x0b\x32\x15.agent_rl.v1.ToolSpec\x12\x10\n\x08stateful\x18\x02 \x01(\x08\x12\x10\n\x08\x63\x61n_fork\x18\x03 \x01(\x08\x12\x11\n\ttext_tool\x18\x04 \x01(\t\x12\x12\n\ntakes_many\x18\x05 \x01(\x08\")\n\x05Image\x12\x12\n\nmedia_type\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"C\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x05image\x18\x02 \x01(\x0b\x32\x12.agent_rl.v1.ImageH\x00\x42\x06\n\x04kind\"Y\n\x0b\x43\x61llRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0c\n\x04tool\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\x12\x13\n\x0binstance_id\x18\x04 \x01(\t\"\xb2\x01\n\x0c\x43\x61llResponse\x12 \n\x05parts\x18\x01 \x03(\x0b\x32\x11.agent_rl.v1.Part\x12\x10\n\x08is_error\x18\x02 \x01(\x08\x12\x13\n\x06reward\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\tstate_key\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x0c\n\x04\x64one\x18\x05 \x01(\x08\x12\x11\n\x04seat\x18\x06 \x01(\tH\x02\x88\x01\x01\x42\t\n\x07_rewardB\x0c\n\n_state_keyB\x07\n\x05_seat\" \n\x0f\x43\x61llManyRequest\x12\r\n\x05\x63\x61lls\x18\x01 \x03(\x0c\"\xa5\x01\n\x10\x43\x61llManyResponse\x12\x35\n\x07\x61nswers\x18\x01 \x03(\x0b\x32$.agent_rl.v1.CallManyResponse.Answer\x1aZ\n\x06\x41nswer\x12\r\n\x05index\x18\x01 \x01(\r\x12\x15\n\x08response\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x12\x0c\n\x04\x63ode\x18\x03 \x01(\t\x12\x0f\n\x07\x64\x65tails\x18\x04 \x01(\tB\x0b\n\t_response\"P\n\x0bOpenRequest\x12\x12\n\nepisode_id\x18\x01 \x01(\t\x12\x1f\n\x04task\x18\x02 \x01(\x0b\x32\x11.agent_rl.v1.Task\x12\x0c\n\x04seed\x18\x03 \x01(\r\"\x98\x01\n\x0cOpenResponse\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12 \n\x05parts\x18\x02 \x03(\x0b\x32\x11.agent_rl.v1.Part\x12\x16\n\tstate_key\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x0f\n\x07lease_s\x18\x04 \x01(\x01\x12\x11\n\x04seat\x18\x05 \x01(\tH\x01\x88\x01\x01\x42\x0c\n\n_state_keyB\x07\n\x05_seat\"#\n\x0cRenewRequest\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\"\x0f\n\rRenewResponse\"p\n\x0cScoreRequest\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12#\n\x06\x65nding\x18\x02 \x01(\x0e\x32\x13.agent_rl.v1.Ending\x12\x17\n\nfinal_text\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\r\n\x0b_final_text\"y\n\rScoreResponse\x12\x38\n\x07rewards\x18\x01 \x03(\x0b\x32\'.agent_rl.v1.ScoreResponse.RewardsEntry\x1a.\n\x0cRewardsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"#\n\x0c\x43loseRequest\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\"\x0f\n\rCloseResponse\"6\n\x0b\x46orkRequest\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\x12\n\nepisode_id\x18\x02 \x01(\t\"#\n\x0c\x46orkResponse\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\"4\n\rRecallRequest\x12\x12\n\nepisode_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x02 \x01(\t\"r\n\x0eRecallResponse\x12+\n\x08response\x18\x01 \x01(\x0b\x32\x19.agent_rl.v1.CallResponse\x12\x10\n\x08memory_s\x18\x02 \x01(\x01\x12\x0f\n\x07is_open\x18\x03 \x01(\x08\x12\x10\n\x08\x63\x61ll_ids\x18\x04 \x03(\t2\xdb\x04\n\x0bToolService\x12G\n\x08\x44\x65scribe\x12\x1c.agent_rl.v1.DescribeRequest\x1a\x1d.agent_rl.v1.DescribeResponse\x12;\n\x04\x43\x61ll\x12\x18.agent_rl.v1.CallRequest\x1a\x19.agent_rl.v1.CallResponse\x12I\n\x08\x43\x61llMany\x12\x1c.agent_rl.v1.CallManyRequest\x1a\x1d.agent_rl.v1.CallManyResponse0\x01\x12;\n\x04Open\x12\x18.agent_rl.v1.OpenRequest\x1a\x19.agent_rl.v1.OpenResponse\x12>\n\x05Renew\x12\x19.agent_rl.v1.RenewRequest\x1a\x1a.agent_rl.v1.RenewResponse\x12>\n\x05Score\x12\x19.agent_rl.v1.ScoreRequest\x1a\x1a.agent_rl.v1.ScoreResponse\x12>\n\x05\x43lose\x12\x19.agent_rl.v1.CloseRequest\x1a\x1a.agent_rl.v1.CloseResponse\x12;\n\x04\x46ork\x12\x18.agent_rl.v1.ForkRequest\x1a\x19.agent_rl.v1.ForkResponse\x12\x41\n\x06Recall\x12\x1a.agent_rl.v1.RecallRequest\x1a\x1b.agent_rl.v1.RecallResponseB+\n\nagentrl.v1P\x01Z\x1b\x61gent_rl_proto/v1;agentrlv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -50,35 +50,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CALLMANYREQUEST']._serialized_start=615
   _globals['_CALLMANYREQUEST']._serialized_end=647
   _globals['_CALLMANYRESPONSE']._serialized_start=650
-  _globals['_CALLMANYRESPONSE']._serialized_end=797
+  _globals['_CALLMANYRESPONSE']._serialized_end=815
   _globals['_CALLMANYRESPONSE_ANSWER']._serialized_start=725
-  _globals['_CALLMANYRESPONSE_ANSWER']._serialized_end=797
-  _globals['_OPENREQUEST']._serialized_start=799
-  _globals['_OPENREQUEST']._serialized_end=879
-  _globals['_OPENRESPONSE']._serialized_start=882
-  _globals['_OPENRESPONSE']._serialized_end=1034
-  _globals['_RENEWREQUEST']._serialized_start=1036
-  _globals['_RENEWREQUEST']._serialized_end=1071
-  _globals['_RENEWRESPONSE']._serialized_start=1073
-  _globals['_RENEWRESPONSE']._serialized_end=1088
-  _globals['_SCOREREQUEST']._serialized_start=1090
-  _globals['_SCOREREQUEST']._serialized_end=1202
-  _globals['_SCORERESPONSE']._serialized_start=1204
-  _globals['_SCORERESPONSE']._serialized_end=1325
-  _globals['_SCORERESPONSE_REWARDSENTRY']._serialized_start=1279
-  _globals['_SCORERESPONSE_REWARDSENTRY']._serialized_end=1325
-  _globals['_CLOSEREQUEST']._serialized_start=1327
-  _globals['_CLOSEREQUEST']._serialized_end=1362
-  _globals['_CLOSERESPONSE']._serialized_start=1364
-  _globals['_CLOSERESPONSE']._serialized_end=1379
-  _globals['_FORKREQUEST']._serialized_start=1381
-  _globals['_FORKREQUEST']._serialized_end=1435
-  _globals['_FORKRESPONSE']._serialized_start=1437
-  _globals['_FORKRESPONSE']._serialized_end=1472
-  _globals['_RECALLREQUEST']._serialized_start=1474
-  _globals['_RECALLREQUEST']._serialized_end=1526
-  _globals['_RECALLRESPONSE']._serialized_start=1528
-  _globals['_RECALLRESPONSE']._serialized_end=1642
-  _globals['_TOOLSERVICE']._serialized_start=1645
-  _globals['_TOOLSERVICE']._serialized_end=2248
+  _globals['_CALLMANYRESPONSE_ANSWER']._serialized_end=815
+  _globals['_OPENREQUEST']._serialized_start=817
+  _globals['_OPENREQUEST']._serialized_end=897
+  _globals['_OPENRESPONSE']._serialized_start=900
+  _globals['_OPENRESPONSE']._serialized_end=1052
+  _globals['_RENEWREQUEST']._serialized_start=1054
+  _globals['_RENEWREQUEST']._serialized_end=1089
+  _globals['_RENEWRESPONSE']._serialized_start=1091
+  _globals['_RENEWRESPONSE']._serialized_end=1106
+  _globals['_SCOREREQUEST']._serialized_start=1108
+  _globals['_SCOREREQUEST']._serialized_end=1220
+  _globals['_SCORERESPONSE']._serialized_start=1222
+  _globals['_SCORERESPONSE']._serialized_end=1343
+  _globals['_SCORERESPONSE_REWARDSENTRY']._serialized_start=1297
+  _globals['_SCORERESPONSE_REWARDSENTRY']._serialized_end=1343
+  _globals['_CLOSEREQUEST']._serialized_start=1345
+  _globals['_CLOSEREQUEST']._serialized_end=1380
+  _globals['_CLOSERESPONSE']._serialized_start=1382
+  _globals['_CLOSERESPONSE']._serialized_end=1397
+  _globals['_FORKREQUEST']._serialized_start=1399
+  _globals['_FORKREQUEST']._serialized_end=1453
+  _globals['_FORKRESPONSE']._serialized_start=1455
+  _globals['_FORKRESPONSE']._serialized_end=1490
+  _globals['_RECALLREQUEST']._serialized_start=1492
+  _globals['_RECALLREQUEST']._serialized_end=1544
+  _globals['_RECALLRESPONSE']._serialized_start=1546
+  _globals['_RECALLRESPONSE']._serialized_end=1660
+  _globals['_TOOLSERVICE']._serialized_start=1663
+  _globals['_TOOLSERVICE']._serialized_end=2266
 # @@protoc_insertion_point(module_scope)

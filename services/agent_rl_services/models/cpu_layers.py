@@ -100,12 +100,11 @@ class _Gated(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        linears: Linears
-        linears, states, gate, wide, *_ = arguments
-        (outputs,), narrow = linears.forward(nn.functional.silu(gate).mul_(wide))
-        ctx.linears = linears
+        ctx.linears, states, gate, wide, *_ = arguments
+        outputs: list[Tensor]
+        outputs, narrow = ctx.linears.forward(nn.functional.silu(gate).mul_(wide))
         ctx.save_for_backward(gate, wide, narrow)
-        return outputs.add_(states)
+        return outputs[0].add_(states)
 
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:

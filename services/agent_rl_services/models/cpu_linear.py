@@ -94,12 +94,11 @@ def _linear(layer: Any, inputs: Tensor) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        linears: Linears
-        linears, rows, *_ = arguments
-        (outputs,), narrow = linears.forward(rows)
-        ctx.linears = linears
+        ctx.linears, rows, *_ = arguments
+        outputs: list[Tensor]
+        outputs, narrow = ctx.linears.forward(rows)
         ctx.save_for_backward(rows if narrow.shape[1] else None, narrow)
-        return outputs
+        return outputs[0]
 
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:

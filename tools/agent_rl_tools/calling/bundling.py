@@ -1,4 +1,4 @@
-"""Sends calls that are made at the same moment as one request. gRPC spends far longer on a request than on its bytes."""
+"""Puts calls made at the same moment in one request. gRPC spends far longer on a request than on its bytes."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -59,9 +59,10 @@ class Bundler:
                 return
             async with aclosing(self._send_many(requests, bundle.timeout_s)) as responses:
                 async for response in responses:
-                    for found in (found for found in response.answers if found.index < len(answers)):
+                    for found in response.answers:
                         failure = StatusError(found.code, found.details or "no details") if found.code else None
-                        _settle(answers[found.index], failure or found.response)
+                        if found.index < len(answers) and (failure or found.HasField("response")):
+                            _settle(answers[found.index], failure or found.response)
             raise StatusError("DATA_LOSS", "CallMany ended without an answer to the call")
         except Exception as error:
             for answer in answers:

@@ -10,7 +10,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from agent_rl_proto.errors import UserError, describe
-from agent_rl_proto.limits import MAX_MESSAGE_BYTES, MAX_NESTING, nests_too_deeply
+from agent_rl_proto.limits import MAX_NESTING, nests_too_deeply
 from agent_rl_proto.logs import about_episode, log_event
 from agent_rl_proto.records import Ending, Task
 from agent_rl_proto.text import clean_text
@@ -25,7 +25,7 @@ from agent_rl_tools.serving.instances import EnvironmentClass, Instance, Instanc
 from agent_rl_tools.serving.loading import Offer, Tool, sort_offers
 from agent_rl_tools.serving.overdue import unless_overdue
 from agent_rl_tools.settings import ToolSettings
-from agent_rl_tools.wire import REQUESTS, refusal_of, result_to_wire
+from agent_rl_tools.wire import MAX_RESULT_BYTES, REQUESTS, refusal_of, result_to_wire
 
 _REMEMBERED_BYTES = 128 * 2**20
 _PLACE_IN_EPISODE = re.compile(r"\.(\d+\.\d+|opening)(~\d+)?$")
@@ -115,8 +115,8 @@ class Host:
 
     async def _call(self, request: tool_pb2.CallRequest, timeout_s: float) -> bytes:
         response: bytes = result_to_wire(await self._run(request, timeout_s)).SerializeToString()
-        if len(response) > MAX_MESSAGE_BYTES:
-            message = f"The result is too large: {len(response):,} bytes, and the limit is {MAX_MESSAGE_BYTES:,}."
+        if len(response) > MAX_RESULT_BYTES:
+            message = f"The result is too large: {len(response):,} bytes, and the limit is {MAX_RESULT_BYTES:,}."
             response = result_to_wire(ToolResult(message, is_error=True)).SerializeToString()
         return response
 
