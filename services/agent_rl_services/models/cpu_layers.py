@@ -6,7 +6,7 @@ This one makes fewer passes over its activations, and keeps none that a pass ove
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -101,10 +101,9 @@ class _Gated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         ctx.linears, states, gate, wide, *_ = arguments
-        outputs: list[Tensor]
-        outputs, narrow = ctx.linears.forward(nn.functional.silu(gate).mul_(wide))
+        (outputs,), narrow = ctx.linears.forward(nn.functional.silu(gate).mul_(wide))
         ctx.save_for_backward(gate, wide, narrow)
-        return outputs[0].add_(states)
+        return cast(Tensor, outputs).add_(states)
 
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:

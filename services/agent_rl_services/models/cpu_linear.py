@@ -5,7 +5,7 @@ The adapter's part is added in place, both ways, where autograd would make and s
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from peft.tuners import lora
@@ -95,10 +95,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         ctx.linears, rows, *_ = arguments
-        outputs: list[Tensor]
-        outputs, narrow = ctx.linears.forward(rows)
+        (outputs,), narrow = ctx.linears.forward(rows)
         ctx.save_for_backward(rows if narrow.shape[1] else None, narrow)
-        return outputs[0]
+        return cast(Tensor, outputs)
 
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
