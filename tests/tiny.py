@@ -17,6 +17,7 @@ ARCHITECTURES = {
     "qwen3": {"head_dim": 8},
     "mistral": {"sliding_window": 5},
     "gemma2": {"head_dim": 8, "sliding_window": 5, "attn_logit_softcapping": 0.5},
+    "phi3": {},  # Its keys are laid out heads first.
     "gpt2": {},
     "opt": {"ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.15},
     # Its convolution layers mix neighbouring tokens, so it cannot take a tree.

@@ -21,7 +21,6 @@ from agent_rl.methods.losses import Metrics, Tokens, kl_k3
 from agent_rl.recipes.schema import Recipe
 from agent_rl_proto.errors import RunStopped, UserError
 from agent_rl_services.models.network import Network
-from agent_rl_services.models.tree_attention import RunAttention
 
 _CRITIC, REFERENCE = "critic.", "reference."
 
@@ -45,6 +44,7 @@ class Learner:
             network.trained_weights(), weight_decay=settings.weight_decay, max_grad_norm=settings.max_grad_norm
         )
         self.critic = _new_critic(recipe, objective, network)
+        self._shares_stems = network.reads_in_parts
         longest_kept = max(settings.micro_batch_tokens, AFFORDABLE_TOKENS)
         self._recompute_above = 0 if settings.gradient_checkpointing else longest_kept
         network.enable_gradient_checkpointing(above_tokens=self._recompute_above)
@@ -79,9 +79,7 @@ class Learner:
         self._loss = None
         regularises = self._settings.kl_weight or self._settings.entropy_weight
         parts = self.pack([entry for entry in batch if entry.has_loss or regularises])
-        # FlexAttention takes no keys from another pass, and ranks each have parts of their own.
-        shares = self.network.tree_attention is RunAttention and self._settings.ranks == 1
-        return with_stems(parts, self._settings.micro_batch_tokens) if shares else parts
+        return with_stems(parts, self._settings.micro_batch_tokens) if self._shares_stems else parts
 
     def accumulate(self, micro: MicroBatch[TrainingTurn]) -> None:
         with _explaining_memory(micro):

@@ -73,6 +73,7 @@ class MicroBatch(Generic[Entry]):
         against: Network | None = None,
         vocabulary: bool = False,
     ) -> Scores:
+        assert not (features and self.stems)
         turns, nodes = [entry.turn for entry in self.turns], self.nodes
         distinct_nodes, row_of_token = np.unique(nodes, return_inverse=True)
         with network.recording_features() as recorded:

@@ -12,6 +12,8 @@ AFFORDABLE_TOKENS = 2048
 """Up to here, saving memory is not worth computing anything twice, whatever the budget."""
 _PASS_COST = 32
 """A further pass takes about as long as this many tokens."""
+_MOST_HELD_LOGITS = 256
+"""For one path's stems together. Each is a row as wide as the vocabulary, and has a gradient."""
 
 
 def pack(turns: Sequence[Entry], token_budget: int, *, branching: bool = True) -> list[MicroBatch[Entry]]:
@@ -47,27 +49,32 @@ def pack(turns: Sequence[Entry], token_budget: int, *, branching: bool = True) -
 
 
 def with_stems(parts: Sequence[MicroBatch[Entry]], token_budget: int) -> list[MicroBatch[Entry]]:
-    """The parts that `pack` gave, which must then be trained on in order, and every one."""
+    """Give each run of neighbours that begin alike a stem. They must then be trained on in order, and every one."""
     shared = [shared_length(a.tree.trunk, b.tree.trunk) for a, b in itertools.pairwise(parts)]
     chains: list[tuple[Stem, ...]] = [()] * len(parts)
-    ranges = [(0, len(parts))]
-    while ranges:
-        first, end = ranges.pop()
+    spans = [(0, len(parts))]
+    while spans:
+        first, end = spans.pop()
         if end - first < 2:
             continue
         chain, length = chains[first], min(shared[first : end - 1])
-        start = len(chain[-1].path) if chain else 0
-        if (length - start) * (end - first - 1) > _PASS_COST:
-            nodes = {node for part in parts[first:end] for node in part.nodes.tolist() if node < length}
-            if len(nodes) > AFFORDABLE_TOKENS:  # Their logits would be kept throughout.
-                continue
-            scored = sorted({length - 1} | {node for node in nodes if node >= start})
-            fits = all(len(part.tree.tokens) <= token_budget for part in parts[first:end])
-            stem = Stem(parts[first].tree.tokens[:length], start, scored, is_kept=fits)
+        if stem := _stem(parts[first:end], len(chain[-1].path) if chain else 0, length, token_budget):
             chains[first:end] = [(*chain, stem)] * (end - first)
         cuts = [place + 1 for place in range(first, end - 1) if shared[place] == length]
-        ranges += itertools.pairwise([first, *cuts, end])
+        spans += itertools.pairwise([first, *cuts, end])
     return [
         replace(part, stems=chain, last_user_of=tuple(stem for stem in chain if stem not in following))
         for part, (chain, following) in zip(parts, itertools.pairwise([*chains, ()]), strict=True)
     ]
+
+
+def _stem(users: Sequence[MicroBatch[Entry]], start: int, end: int, token_budget: int) -> Stem | None:
+    """None if it would not pay for its pass, or would keep too many logits."""
+    if (end - start) * (len(users) - 1) <= _PASS_COST:
+        return None
+    nodes = {node for user in users for node in user.nodes.tolist() if node < end}
+    if len(nodes) > _MOST_HELD_LOGITS:
+        return None
+    scored = sorted({end - 1} | {node for node in nodes if node >= start})
+    fits = all(len(user.tree.tokens) <= token_budget for user in users)
+    return Stem(users[0].tree.tokens[:end], start, scored, is_kept=fits)

@@ -4,8 +4,9 @@ A stem's keys, values and logits are handed on as leaves, on which the gradients
 pass follows the last of theirs. So a tree takes the memory of one micro-batch, and its ancestors are not repeated.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,14 @@ _Results = dict[nn.Module, tuple[Tensor, ...]]
 """Under each attention layer its keys and values, and under the whole model its logits."""
 
 
+class _Pending(NamedTuple):
+    """What a stem's backward pass needs."""
+
+    network: Network
+    earlier: Sequence[_Results]
+    results: _Results
+
+
 @dataclass(eq=False)
 class Stem:
     """The nodes from `start` on of a path from the root. They have the same numbers in each of its users' trees."""
@@ -30,27 +39,31 @@ class Stem:
     is_kept: bool
     """Whether its activations wait for its backward pass. Otherwise they are computed again then."""
     _leaves: dict[nn.Module, _Results] = field(default_factory=dict)
-    """For the policy, and for any reference."""
-    _with_graph: Callable[[], tuple[_Results, _Results]] | None = None
+    """For the policy, and for any reference. Gradients add up in float32."""
+    _pending: _Pending | None = None
 
     def leaves(self, network: Network, earlier: Sequence[_Results]) -> _Results:
         if network.module not in self._leaves:
             is_trained = torch.is_grad_enabled()
             with torch.set_grad_enabled(is_trained and self.is_kept):
                 results = self._results(network, earlier)
-            leaves = self._leaves[network.module] = {
-                part: tuple(x.detach().requires_grad_(is_trained) for x in own) for part, own in results.items()
+            self._leaves[network.module] = {
+                part: tuple(x.detach().float().requires_grad_(is_trained) for x in own) for part, own in results.items()
             }
             if is_trained:
-                self._with_graph = lambda: (results if self.is_kept else self._results(network, earlier), leaves)
+                self._pending = _Pending(network, earlier, results)
         return self._leaves[network.module]
 
     def backward(self) -> None:
         """Call this after the backward pass of its last user, and of any stem that continues it."""
-        assert self._with_graph is not None
-        (results, leaves), self._with_graph, self._leaves = self._with_graph(), None, {}
+        assert self._pending is not None
+        network, earlier, results = self._pending
+        leaves = self._leaves[network.module]
+        self._pending, self._leaves = None, {}
+        if not self.is_kept:
+            results = self._results(network, earlier)
         pairs = (pair for part in results for pair in zip(results[part], leaves[part], strict=True))
-        slopes = {result: leaf.grad for result, leaf in pairs if result.requires_grad and leaf.grad is not None}
+        slopes = {x: leaf.grad.to(x.dtype) for x, leaf in pairs if x.requires_grad and leaf.grad is not None}
         torch.autograd.backward(list(slopes), list(slopes.values()))
 
     def _results(self, network: Network, earlier: Sequence[_Results]) -> _Results:
@@ -81,6 +94,6 @@ def _attention(
         if own is not None:
             own.setdefault(layer, (key, value))  # A layer that is recomputed comes here twice.
         keys, values = zip(*(results[layer] for results in earlier), (key, value), strict=True)
-        return (torch.cat(keys), torch.cat(values)) if earlier else (key, value)
+        return (torch.cat(keys).to(key.dtype), torch.cat(values).to(value.dtype)) if earlier else (key, value)
 
     return RunAttention(runs, network.device, joined)

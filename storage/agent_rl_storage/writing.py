@@ -170,7 +170,7 @@ class Rows:
 
     def _add_turn(self, episode: Episode, number: int, *, is_stored: bool) -> None:
         turn = episode.turns[number]
-        stored = turn.sequence if is_stored else episode.turns[number - 1].context if number else None
+        before = episode.turns[number - 1].context if number else None
         versions = [version for version, _ in turn.versions]
         key = {"episode_id": episode.id, "turn": number}
         self.by_table[tables.turns].append(
@@ -178,7 +178,7 @@ class Rows:
                 **key,
                 "message_position": turn.message_index,
                 "text_hash": self._add_content(turn.text),
-                "segment_hash": self._add_segments(turn, stored, episode.tokenizer),
+                "segment_hash": self._add_segments(turn, turn.sequence if is_stored else before, episode.tokenizer),
                 "context_tokens": turn.context.size,
                 "sampled_tokens": len(turn.token_ids),
                 "logprobs": None if turn.logprobs is None else struct.pack(f"<{len(turn.logprobs)}d", *turn.logprobs),

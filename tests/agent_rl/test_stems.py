@@ -80,3 +80,18 @@ def test_a_prompt_is_read_once_if_it_fits_beside_each_path_and_otherwise_twice(
 
     assert (sum(read), max(most_kept), len(kept)) == (tokens_read, tokens_kept, 0)
     assert learner.metrics()["forward_tokens"] == tokens_read
+
+
+def test_in_bfloat16_stems_give_the_gradient_of_one_tree(tiny_model):
+    (whole, objective), (split, _) = (make(tiny_model(), dtype="bfloat16", micro_batch_tokens=n) for n in (4096, 1))
+    batch = objective.batch(forking_groups(), [], {})
+    expected, actual = (torch.cat([g.flatten() for g in gradients(own, batch).values()]) for own in (whole, split))
+    assert (actual - expected).norm() < 0.05 * expected.norm()
+
+
+def test_positions_that_depend_on_a_path_s_length_get_no_stems(tmp_path):
+    model = tiny.build_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    learner, objective = make(tiny.save_model(tmp_path, model), micro_batch_tokens=1)
+    parts = learner.begin(objective.batch(forking_groups(), [], {}))
+    assert learner.network.tree_attention and len(parts) > 2
+    assert not any(micro.stems for micro in parts)

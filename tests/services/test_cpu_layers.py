@@ -62,3 +62,13 @@ def test_far_less_is_kept_for_the_backward_pass(tiny_model):
     before = bytes_kept()
     network.speed_up()
     assert bytes_kept() < 0.8 * before
+
+
+def test_a_layer_that_computes_something_else_under_a_known_name_is_left_alone(tiny_model, monkeypatch, caplog):
+    network = load_network(ModelSettings(name=tiny_model()))
+    kind = type(network.module.get_decoder().layers[0].mlp)
+    monkeypatch.setattr(kind, "forward", lambda self, states, stock=kind.forward: 2 * stock(self, states))
+    expected = network.last_logits([7, 8, 9])
+    network.speed_up()
+    torch.testing.assert_close(network.last_logits([7, 8, 9]), expected)
+    assert "faster decoder layers do not fit" in caplog.text

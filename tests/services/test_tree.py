@@ -47,7 +47,7 @@ def test_attention_and_its_gradients_are_those_of_one_dense_mask(value_size, dty
     for path in tree.paths:
         visible[path[:, None], path] = torch.ones(len(path), len(path), dtype=torch.bool).tril()
     torch.manual_seed(0)
-    shapes = [(2, 8), (1, 8), (1, value_size)]
+    shapes = [(4, 8), (2, 8), (2, value_size)]
     inputs = [torch.randn(1, heads, size, len(visible)).mT.to(dtype).requires_grad_() for heads, size in shapes]
 
     attention = RunAttention(tree.runs, torch.device("cpu"))
@@ -65,6 +65,15 @@ def test_attention_with_a_term_that_trees_lack_is_refused(tiny_model):
     pattern = network.attention_for(TokenTree.of([[3, 4]]).runs)
     with pytest.raises(ValueError, match="also takes s_aux"):
         network.module(input_ids=torch.tensor([[3, 4]]), tree=pattern, s_aux=torch.zeros(4))
+
+
+def test_a_model_whose_layers_attend_twice_reads_flat(tiny_model, caplog):
+    network = load_network(ModelSettings(name=tiny_model()), trainable=False)
+    network.tree_attention = None
+    network.module.model.layers[1] = network.module.model.layers[0]
+    network.enable_trees()
+    assert network.tree_attention is None
+    assert "attends more than once" in caplog.text
 
 
 def test_a_model_whose_logits_differ_on_a_tree_reads_flat(tiny_model, caplog):

@@ -145,7 +145,37 @@ async def test_a_missing_or_garbled_answer_fails_its_call_and_the_check(edit, ca
     assert [finding.check for finding in findings if finding.outcome == "failed"] == ["CallMany answers each call"]
 
 
-async def test_garbage_sent_to_call_many_is_refused():
+async def test_the_check_finds_answers_under_the_wrong_index():
+    def swapped(answers):
+        return [Answer(index=n, response=answer.response) for n, answer in enumerate(reversed(answers))]
+
+    async with connected(Theirs(edit=swapped).served()) as call:
+        findings = await Conformance(call.connection, 30, Task(id="t"), []).run()
+    (failure,) = [finding.detail for finding in findings if finding.outcome == "failed"]
+    assert "the index of another call" in failure
+
+
+async def test_calls_go_one_by_one_where_call_many_turns_out_not_to_be_served():
+    class BehindAProxy(Theirs):
+        async def CallMany(self, request, context):
+            self.sizes.append(len(request.calls))
+            await context.abort(grpc.StatusCode.UNIMPLEMENTED, "no such route")
+
+    service = BehindAProxy()
+    async with connected(service.served()) as call:
+        for _ in range(2):
+            assert await asyncio.gather(call("a"), call("b")) == ["a", "b"]
+    assert service.sizes == [2, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("payload", "cause"),
+    [
+        (b"\xff garbage", "not a CallManyRequest"),
+        (tool_pb2.CallManyRequest(calls=[b""] * 65).SerializeToString(), "at most 64 calls"),
+    ],
+)
+async def test_a_bad_request_to_call_many_is_refused(payload, cause):
     async with ours(None) as address, rpc.open_channel(f"grpc://{address}") as channel:
-        with pytest.raises(grpc.aio.AioRpcError, match="not a CallManyRequest"):
-            await channel.unary_stream(f"/{SERVICE_NAME}/CallMany")(b"\xff garbage").read()
+        with pytest.raises(grpc.aio.AioRpcError, match=cause):
+            await channel.unary_stream(f"/{SERVICE_NAME}/CallMany")(payload).read()

@@ -121,13 +121,16 @@ class Conformance:
         _require(any(part.text for part in response.parts), f"The error has no text. {_REPORT_ERRORS}.")
 
     async def _call_unknown_tool(self) -> None:
-        await self._expect_error(f"no_such_tool_{uuid.uuid4().hex[:8]}", "{}")
+        await self._expect_error(_unknown_name(), "{}")
 
     async def _call_many(self) -> None:
         """Calls that are made together go in one request."""
-        outcomes = await asyncio.gather(*(self._call_unknown_tool() for _ in range(3)), return_exceptions=True)
-        for outcome in filter(None, outcomes):
-            raise _Failed(f"Mend CallMany, or do not say takes_many. {outcome}")
+        names, advice = [_unknown_name() for _ in range(3)], "Mend CallMany, or do not say takes_many."
+        answers = await asyncio.gather(*(self._call(name, "{}") for name in names), return_exceptions=True)
+        for name, answer in zip(names, answers, strict=True):
+            _require(not isinstance(answer, BaseException), f"{advice} {answer}")
+            is_anothers = any(other in str(answer) for other in names if other != name)
+            _require(not is_anothers, f"{advice} An answer came under the index of another call.")
 
     async def _garble(self, tool: str) -> None:
         await self._expect_error(tool, '{"cut short')
@@ -221,3 +224,7 @@ def _check_parts(parts: Sequence[tool_pb2.Part]) -> None:
 
 def _new_id() -> str:
     return f"check-{uuid.uuid4().hex}"
+
+
+def _unknown_name() -> str:
+    return f"no_such_tool_{uuid.uuid4().hex[:8]}"

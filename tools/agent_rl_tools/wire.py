@@ -15,6 +15,7 @@ _UNARY = [method for method in _SERVICE.methods if not method.server_streaming]
 REQUESTS: dict[str, Any] = {method.name: getattr(tool_pb2, method.input_type.name) for method in _UNARY}
 RESPONSES: dict[str, Any] = {method.name: getattr(tool_pb2, method.output_type.name) for method in _UNARY}
 
+BUNDLE_CALLS = 64
 BUNDLE_BYTES = 2**20
 """Calls, or answers, share a message up to this size."""
 MAX_RESULT_BYTES = MAX_MESSAGE_BYTES - 64

@@ -32,6 +32,7 @@ class ShardedLearner(Learner):
             raise UserError(f"learn.ranks: FSDP does not run on '{device.type}'. Set model.device to cuda or cpu.")
         super().__init__(load_network(recipe.model, seed=recipe.seed, place=lambda *_: None), recipe, objective)
         self._ranks = ranks
+        self._shares_stems = False  # Neighbouring parts go to different ranks.
         self._optimizer = _OptimizerOnRanks(self.network.trained_weights(), ranks)
         ranks.call(
             "load",

@@ -44,7 +44,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, outputs, log_sums = ctx.saved_tensors
         of_query = query.new_empty(query.shape)
-        of_key, of_value = (torch.zeros_like(x, dtype=torch.float32) for x in (key, value))
+        of_key, of_value = (x.new_zeros(len(x), x[0].numel(), dtype=torch.float32) for x in (key, value))
         # The kernel gives each thread whole heads of keys, which are too few to share out. So each is a batch entry,
         # and is shown to the kernel once for each head of queries.
         per_node = slopes[0], query, outputs, log_sums, of_query
@@ -57,8 +57,8 @@ class _Attention(torch.autograd.Function):
             found = _backward(slope, own, *seen, *results, 0.0, mask is None, attn_mask=mask, scale=ctx.scale)
             of_own[:, :, rows] = found[0]
             for total, shares in zip((of_key, of_value), found[1:], strict=True):
-                total.flatten(1).index_add_(0, keys, shares.permute(2, 0, 1, 3).sum(2, dtype=torch.float32).flatten(1))
-        return of_query, of_key, of_value, None, None
+                total.index_add_(0, keys, shares.permute(2, 0, 1, 3).sum(2, dtype=torch.float32).flatten(1))
+        return of_query, of_key.view(key.shape), of_value.view(value.shape), None, None
 
 
 def heads_first(tensor: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ This one makes fewer passes over its activations, and keeps none that a pass ove
 """
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
-from agent_rl_services.models.cpu_linear import Linears, is_frozen_on_cpu, is_plain_linear, speed_up_linear_layers
+from agent_rl_services.models.cpu_linear import Linears, is_frozen_on_cpu, is_plain_linear
 
 _LAYERS = [f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")]
 """Others have parts of the same names that compute something else."""
@@ -20,12 +19,16 @@ _MLP_ROWS = 512
 """So few stay in the processor's cache from one operation to the next."""
 
 
-def speed_up_layers(module: nn.Module) -> None:
-    """Results and gradients stay the same, up to rounding."""
-    speed_up_linear_layers(module)
+def plain_decoder_layers(module: nn.Module) -> list[nn.Module]:
+    """All of them, or none."""
     layers = [layer for layer in module.modules() if type(layer).__name__ in _LAYERS]
-    for layer in filter(_is_plain, layers):
-        layer.forward = partial(_decoder_layer, layer, type(layer).forward, layer is layers[-1])
+    return layers if all(map(_is_plain, layers)) else []
+
+
+def speed_up_decoder_layers(layers: list[nn.Module]) -> None:
+    """Results and gradients stay the same, up to rounding. A pass that is not over a tree takes the stock path."""
+    for layer in layers:
+        layer.forward = partial(_decoder_layer, layer, layer is layers[-1])
 
 
 def _is_plain(layer: Any) -> bool:
@@ -37,9 +40,9 @@ def _is_plain(layer: Any) -> bool:
     )
 
 
-def _decoder_layer(layer: Any, stock: Callable[..., Any], is_last: bool, /, *inputs: Tensor, **named: Any) -> Any:
+def _decoder_layer(layer: Any, is_last: bool, /, *inputs: Tensor, **named: Any) -> Any:
     if "tree" not in named:
-        return stock(layer, *inputs, **named)
+        return type(layer).forward(layer, *inputs, **named)
     states, tree, attention = inputs[0].squeeze(0), named["tree"], layer.self_attn
     cos, sin = (angles.transpose(0, 1) for angles in named["position_embeddings"])
     projections = _normed(layer.input_layernorm, states, attention.q_proj, attention.k_proj, attention.v_proj)

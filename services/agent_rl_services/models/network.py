@@ -16,12 +16,15 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from agent_rl_proto.errors import describe
 from agent_rl_proto.image_tokens import plain_ids
-from agent_rl_services.models.cpu_layers import speed_up_layers
+from agent_rl_services.models.cpu_layers import plain_decoder_layers, speed_up_decoder_layers
+from agent_rl_services.models.cpu_linear import speed_up_linear_layers
 from agent_rl_services.models.tree import Run, TokenTree
 from agent_rl_services.models.tree_attention import TREE_ATTENTION, RunAttention
 from agent_rl_services.models.vision import Vision
 
 logger = logging.getLogger(__name__)
+
+_SHORT_TEXT = [3, 4, 5, 6, 7, 8]
 
 
 @dataclass
@@ -53,10 +56,28 @@ class Network:
         shared = {id(weight): weight for weight in self.module.parameters() if not weight.requires_grad}
         return replace(self, module=copy.deepcopy(self.module, shared).requires_grad_(False).eval())
 
+    @property
+    def reads_in_parts(self) -> bool:
+        """Whether a path may be read in several passes, each handing its keys and values on, with the same result."""
+        scalings = " ".join(str(getattr(part, "rope_type", "")) for part in self.module.modules())
+        return self.tree_attention is RunAttention and "dynamic" not in scalings and "longrope" not in scalings
+
+    @torch.no_grad()
     def speed_up(self) -> None:
         """Call this once the network is on its device, and which of its weights are trained is settled."""
-        if self.dtype == torch.float32:
-            speed_up_layers(self.module)
+        if self.dtype != torch.float32:
+            return
+        speed_up_linear_layers(self.module)
+        if not (self.tree_attention and (layers := plain_decoder_layers(self.module))):
+            return
+        expected = self.last_logits(_SHORT_TEXT)
+        speed_up_decoder_layers(layers)
+        try:
+            _require_close(self.last_logits(_SHORT_TEXT), expected, 1e-4)
+        except Exception as error:  # A later transformers may compute something else under the same names.
+            logger.warning("The faster decoder layers do not fit this model (%s).", describe(error))
+            for layer in layers:
+                del layer.forward
 
     def enable_gradient_checkpointing(self, above_tokens: int = 0) -> None:
         """transformers' own switch works only in training mode, which would turn dropout on too."""
@@ -129,20 +150,25 @@ class Network:
         kinds = set(getattr(config, "layer_types", None) or ())
         if other := kinds - {"full_attention", "sliding_attention"}:
             raise ValueError(f"it has layers of type {', '.join(sorted(other))}")
-        sequences = [[3, 4, 5, 6, 7, 8], [3, 4, 9, 8, 7, 6, 5], [9, 3, 6]]
+        sequences = [_SHORT_TEXT, [3, 4, 9, 8, 7, 6, 5], [9, 3, 6]]
         self._set_attention("eager")
         expected = torch.cat([self.logits(sequence, [len(sequence) - 1]) for sequence in sequences])
         self._set_attention(TREE_ATTENTION)
         tree = TokenTree.of(sequences)
         pattern = attention(tree.runs, self.device)
         actual = self.logits(tree.tokens, [path[-1] for path in tree.paths], pattern)
-        tolerance = 1e-4 if self.dtype == torch.float32 else 0.1
-        if not (actual - expected).norm() <= tolerance * expected.norm():
-            raise ValueError("its logits differ on a tree")
+        _require_close(actual, expected, 1e-4 if self.dtype == torch.float32 else 0.1)
+        if len(set(pattern.layers_seen)) < len(pattern.layers_seen):  # Keys and values are kept by layer.
+            raise ValueError("a layer attends more than once in a pass")
         # These sequences are too short to reveal a window that the layers do not tell us about.
         has_window = getattr(config, "sliding_window", None) and kinds != {"full_attention"}
         if has_window and not any(pattern.windows_seen):
             raise ValueError("its layers do not pass their sliding window on")
+
+
+def _require_close(actual: Tensor, expected: Tensor, tolerance: float) -> None:
+    if not (actual - expected).norm() <= tolerance * expected.norm():
+        raise ValueError("its logits differ")
 
 
 def _recomputed_if_long(forward: Callable[..., Any], above_tokens: int, /, *args: Any, **kwargs: Any) -> Any:

@@ -64,6 +64,7 @@ class RunAttention:
     def __init__(self, runs: Sequence[Run], device: torch.device, store: KeyValueStore | None = None) -> None:
         self.positions = torch.from_numpy(np.concatenate([run.depths for run in runs])).to(device)
         self.windows_seen: set[int | None] = set()
+        self.layers_seen: list[nn.Module] = []
         self.runs = runs
         self.scored_rows: Tensor | None = None
         """If set, only these rows' logits are wanted."""
@@ -161,6 +162,7 @@ def _tree_attention(
     extras = {**options, "attention_mask": attention_mask}
     if unknown := [name for name, value in extras.items() if torch.is_tensor(value) and value.is_floating_point()]:
         raise ValueError(f"its attention also takes {unknown[0]}")  # Sinks, or a bias.
+    tree.layers_seen.append(module)
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     query, key, value = (nodes_first(x.to(value.dtype)) for x in (query, key, value))
     output = tree.attend(module, query, key, value, scale, options.get("sliding_window"), options.get("softcap"))

@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 
 from agent_rl_proto.v1 import tool_pb2
 from agent_rl_tools.errors import StatusError
-from agent_rl_tools.wire import BUNDLE_BYTES
-
-_MOST_CALLS = 64
+from agent_rl_tools.wire import BUNDLE_BYTES, BUNDLE_CALLS
 
 SendOne = Callable[[bytes, float], Awaitable[bytes]]
 SendMany = Callable[[list[bytes], float], AsyncGenerator[tool_pb2.CallManyResponse, None]]
@@ -33,7 +31,7 @@ class Bundler:
 
     async def call(self, request: bytes, timeout_s: float) -> bytes:
         bundle = self._open
-        is_full = bundle and (len(bundle.calls) == _MOST_CALLS or bundle.size + len(request) > BUNDLE_BYTES)
+        is_full = bundle and (len(bundle.calls) == BUNDLE_CALLS or bundle.size + len(request) > BUNDLE_BYTES)
         if bundle is None or is_full or bundle.timeout_s != timeout_s or not bundle.waiting:
             bundle = self._open = _Bundle(timeout_s)
             bundle.sending = asyncio.create_task(self._send(bundle))

@@ -56,10 +56,13 @@ class Connection:
     async def send(self, method: str, request: Message, timeout_s: float) -> Any:
         """The response. Raises ToolUnavailable, as a rule a StatusError, if there is none."""
         if method == "Call" and self._takes_many:
-            payload = await self._bundler.call(request.SerializeToString(), timeout_s)
-        else:
-            payload = await self._send_one(method, request.SerializeToString(), timeout_s)
-        response = _parse(RESPONSES[method], payload)
+            try:
+                return _parse(RESPONSES[method], await self._bundler.call(request.SerializeToString(), timeout_s))
+            except StatusError as error:
+                if error.code != "UNIMPLEMENTED":
+                    raise
+                self._takes_many = False  # A proxy, or another version behind the same address. Nothing has run.
+        response = _parse(RESPONSES[method], await self._send_one(method, request.SerializeToString(), timeout_s))
         if method == "Describe":
             self._takes_many = response.takes_many
         return response

@@ -18,7 +18,7 @@ from agent_rl_proto.v1 import tool_pb2
 from agent_rl_tools.errors import StatusError
 from agent_rl_tools.serving.supervisor import supervising
 from agent_rl_tools.settings import ToolSettings
-from agent_rl_tools.wire import BUNDLE_BYTES, REQUESTS, SERVICE_NAME
+from agent_rl_tools.wire import BUNDLE_BYTES, BUNDLE_CALLS, REQUESTS, SERVICE_NAME
 
 Handler = Callable[[str, bytes, float], Awaitable[bytes]]
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -64,6 +64,8 @@ async def _answer_many(handle: Handler, request: bytes, context: Context) -> Non
         calls, timeout_s = tool_pb2.CallManyRequest.FromString(request).calls, context.time_remaining()
     except DecodeError:
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The request is not a CallManyRequest.")
+    if len(calls) > BUNDLE_CALLS:
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"CallMany takes at most {BUNDLE_CALLS} calls.")
 
     async def answer(index: int, call: bytes) -> Answer:
         try:
