@@ -80,10 +80,10 @@ def test_a_run_stopped_in_a_step_goes_on_to_the_same_groups(take_steps, monkeypa
     keys = {"learn__sampler": name, "learn__steps": 3, "rollout__group_size": 6}
     straight, learn = take_steps(**keys), Stepper.learn
 
-    async def stopping(stepper, material, metrics):
+    async def stopping(stepper, material, metrics, sampling):
         if metrics["step"] == 3:
             raise agent_rl.RunStopped
-        await learn(stepper, material, metrics)
+        await learn(stepper, material, metrics, sampling)
 
     with monkeypatch.context() as patch, pytest.raises(agent_rl.RunStopped):
         patch.setattr(Stepper, "learn", stopping)

@@ -59,8 +59,8 @@ def test_a_run_finishes_after_losing_a_node(tmp_path, ray_cluster, postgres_serv
         while not over.wait(0.1):
             if (tmp_path / "payments.log").exists():
                 with ReplayStore(store) as opened:
-                    if opened.sql("SELECT step FROM uses LIMIT 1"):
-                        lost.extend(actors_of(doomed))
+                    if opened.sql("SELECT step FROM uses LIMIT 1") and (actors := actors_of(doomed)):
+                        lost.extend(actors)
                         cluster.remove_node(doomed, allow_graceful=False)
                         return
 
