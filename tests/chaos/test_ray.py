@@ -3,7 +3,6 @@
 import importlib.util
 import threading
 
-import psutil
 import pytest
 
 from agent_rl.cluster.placing import workers_wanted
@@ -42,9 +41,10 @@ def ray_cluster(monkeypatch):
 
 
 def actors_of(node):
-    (raylet,) = node.all_processes["raylet"]
-    titles = (" ".join(child.cmdline()) for child in psutil.Process(raylet.process.pid).children())
-    return [title.partition(".")[0].strip() for title in titles if "Actor" in title]
+    from ray._private.state import actors
+
+    alive = (actor for actor in actors().values() if actor["State"] == "ALIVE")
+    return [actor["ActorClassName"] for actor in alive if actor["Address"]["NodeID"] == node.node_id]
 
 
 @pytest.mark.outside
