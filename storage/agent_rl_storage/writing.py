@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 from agent_rl_proto.image_tokens import has_images, image_spans, images_in, plain_ids
 from agent_rl_proto.images import Image
-from agent_rl_proto.records import Episode, Task, ToolSpec, Turn
+from agent_rl_proto.records import Episode, Task, ToolSpec
 from agent_rl_proto.tokens import TokenChain, pack_ids
 from agent_rl_storage import tables
 from agent_rl_storage.database import Database, Row, in_batches
@@ -170,6 +170,8 @@ class Rows:
 
     def _add_turn(self, episode: Episode, number: int, *, is_stored: bool) -> None:
         turn = episode.turns[number]
+        # Most logs have no ids, and an empty context is the sequence too.
+        chain = turn.sequence if turn.token_ids or turn.context.size else turn.context
         before = episode.turns[number - 1].context if number else None
         versions = [version for version, _ in turn.versions]
         key = {"episode_id": episode.id, "turn": number}
@@ -178,7 +180,7 @@ class Rows:
                 **key,
                 "message_position": turn.message_index,
                 "text_hash": self._add_content(turn.text),
-                "segment_hash": self._add_segments(turn, turn.sequence if is_stored else before, episode.tokenizer),
+                "segment_hash": self._add_segments(chain, chain if is_stored else before, episode.tokenizer),
                 "context_tokens": turn.context.size,
                 "sampled_tokens": len(turn.token_ids),
                 "logprobs": None if turn.logprobs is None else struct.pack(f"<{len(turn.logprobs)}d", *turn.logprobs),
@@ -203,12 +205,10 @@ class Rows:
     def _add_images(self, images: Sequence[Image]) -> list[str]:
         return [self.add_once(tables.images, i.digest, media_type=i.media_type, data=i.data) for i in images]
 
-    def _add_segments(self, turn: Turn, stored: TokenChain | None, tokenizer: str | None) -> str:
+    def _add_segments(self, chain: TokenChain, stored: TokenChain | None, tokenizer: str | None) -> str:
         def key(link: TokenChain) -> str:
             return _hash((tokenizer or "").encode() + link.digest)
 
-        # Most logs have no ids, and an empty context is the sequence too.
-        chain = turn.sequence if turn.token_ids or turn.context.size else turn.context
         for link in chain.links(since=stored):
             parent = key(link.parent) if link.parent else None
             ids: Sequence[int] = link.segment

@@ -111,7 +111,7 @@ def attempt(function: Callable[[], Any]) -> tuple[Any, BaseException | None]:
 
 
 def settle(outcome: asyncio.Future[Any], value: object, error: BaseException | None) -> None:
-    if outcome.cancelled():
+    if outcome.done():
         return
     if error is None:
         outcome.set_result(value)

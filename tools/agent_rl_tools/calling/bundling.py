@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from agent_rl_proto.v1 import tool_pb2
 from agent_rl_tools.errors import StatusError
+from agent_rl_tools.threads import settle
 from agent_rl_tools.wire import BUNDLE_BYTES, BUNDLE_CALLS
 
 SendOne = Callable[[bytes, float], Awaitable[bytes]]
@@ -53,24 +54,15 @@ class Bundler:
         requests = [bundle.calls[answer] for answer in answers]
         try:
             if len(answers) == 1:
-                _settle(answers[0], await self._send_one(requests[0], bundle.timeout_s))
+                settle(answers[0], await self._send_one(requests[0], bundle.timeout_s), None)
                 return
             async with aclosing(self._send_many(requests, bundle.timeout_s)) as responses:
                 async for response in responses:
                     for found in response.answers:
                         failure = StatusError(found.code, found.details or "no details") if found.code else None
                         if found.index < len(answers) and (failure or found.HasField("response")):
-                            _settle(answers[found.index], failure or found.response)
+                            settle(answers[found.index], found.response, failure)
             raise StatusError("DATA_LOSS", "CallMany ended without an answer to the call")
         except Exception as error:
             for answer in answers:
-                _settle(answer, error)
-
-
-def _settle(answer: asyncio.Future[bytes], outcome: bytes | Exception) -> None:
-    if answer.done():
-        return
-    if isinstance(outcome, bytes):
-        answer.set_result(outcome)
-    else:
-        answer.set_exception(outcome)
+                settle(answer, None, error)
