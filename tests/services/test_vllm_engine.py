@@ -127,7 +127,7 @@ async def test_a_server_that_stays_away_stops_the_run(policy_on, fake_vllm):
     async with policy_on(server := fake_vllm(), outage_s=0.1) as policy:
         server.stop()
         for work in (policy.sample, policy.update):
-            with pytest.raises(RunStopped, match=f"away for 0.1 s.*{server.url}: ConnectError"):
+            with pytest.raises(RunStopped, match=f"away for 0.1 s.*{server.url}: ClientConnectorError"):
                 await work()
 
 

@@ -7,31 +7,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import httpx
 from pydantic import BaseModel, Field, ValidationError
 
-from agent_rl_proto.errors import RunStopped, describe
+from agent_rl_proto.errors import RunStopped
 from agent_rl_proto.image_tokens import has_images, plain_ids
 from agent_rl_services.chat.tokenizer import ChatTokenizer
 from agent_rl_services.engines import entropy
 from agent_rl_services.engines.base import EngineError, SampleRequest
-from agent_rl_services.engines.chat_server import error_message, http_client
+from agent_rl_services.engines.json_client import JsonClient, Refused, Unreachable
 from agent_rl_services.engines.vllm.images import prompt_with_images
 from agent_rl_services.settings import EngineSettings
 
 _BRIEF_S = 5.0
 # vLLM writes this in place of NaN and minus infinity.
 _NOT_FINITE = -9999.0
-
-
-class Unreachable(Exception):
-    """The server gave no answer."""
-
-
-class Refused(Exception):
-    def __init__(self, route: str, status: int, message: str) -> None:
-        super().__init__(f"{route} gave {status}: {message}")
-        self.status = status
 
 
 class ServedModel(BaseModel):
@@ -86,7 +75,7 @@ class VllmApi:
         """With no tokenizer, it is not for sampling."""
         self.url = url.rstrip("/").removesuffix("/v1")
         self.key_variable = settings.api_key_env or "VLLM_API_KEY"
-        self._client = http_client(self.url, self.key_variable, settings.timeout_s)
+        self._client = JsonClient(self.url, self.key_variable, settings.timeout_s)
         self._tokenizer = tokenizer
         self._end_ids = tokenizer.end_ids if tokenizer else frozenset()
 
@@ -94,14 +83,14 @@ class VllmApi:
         await self._client.aclose()
 
     async def get(self, route: str) -> Any:
-        return await self._send("GET", route)
+        return await self._client.send("GET", route)
 
     async def post(self, route: str, **body: Any) -> Any:
-        return await self._send("POST", route, json=body)
+        return await self._client.send("POST", route, body)
 
     async def is_healthy(self) -> bool:
         try:
-            await self._send("GET", "/health", timeout=_BRIEF_S)
+            await self._client.send("GET", "/health", timeout_s=_BRIEF_S)
         except (Unreachable, Refused):
             return False
         return True
@@ -122,7 +111,7 @@ class VllmApi:
     async def generate(self, model: str, request: SampleRequest, **changes: Any) -> Generation:
         request_id, tokens = uuid.uuid4().hex, request.context.ids()
         prompt: dict[str, Any] = {"token_ids": tokens}
-        if has_images(tokens):
+        if shows_images := has_images(tokens):
             prompt = await asyncio.to_thread(prompt_with_images, tokens, self._tokenizer)
         try:
             body = await self.post(
@@ -136,10 +125,10 @@ class VllmApi:
             # Dropping the connection aborts it too, but not through a proxy.
             with suppress(Unreachable, Refused):
                 ids = {"request_ids": [f"generate-tokens-{request_id}"]}
-                await self._send("POST", "/inference/v1/abort_requests", json=ids, timeout=_BRIEF_S)
+                await self._client.send("POST", "/inference/v1/abort_requests", ids, timeout_s=_BRIEF_S)
             raise
         generation = self._generation(body)
-        if has_images(tokens) and generation.finish != "abort":
+        if shows_images and generation.finish != "abort":
             self._check_expansion(body.get("prompt_token_ids"), plain_ids(tokens))
         return generation
 
@@ -197,15 +186,3 @@ class VllmApi:
         spans = [(span.version, min(span.end, len(ids)) - span.start) for span in choice.weight_versions or ()]
         candidates = [[candidate.logprob for candidate in entry.top_logprobs] for entry in entries]
         return Generation(ids, logprobs, finish, [span for span in spans if span[1] > 0], candidates)
-
-    async def _send(self, method: str, route: str, **options: Any) -> Any:
-        try:
-            response = await self._client.request(method, route, **options)
-        except httpx.RequestError as error:
-            raise Unreachable(describe(error)) from None
-        if not response.is_success:
-            raise Refused(route, response.status_code, error_message(response))
-        try:
-            return response.json()
-        except ValueError:
-            return response.text

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from agent_rl_proto.weights import Weights
-from agent_rl_services.engines.vllm.api import Unreachable
+from agent_rl_services.engines.json_client import Unreachable
 from agent_rl_services.engines.vllm.engine import VllmEngine
 from agent_rl_services.engines.vllm.replica import Replica
 

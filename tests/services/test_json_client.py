@@ -1,0 +1,107 @@
+import asyncio
+import threading
+from contextlib import aclosing
+
+import pytest
+
+from agent_rl_proto.errors import UserError
+from agent_rl_services.engines.json_client import JsonClient, Refused, Unreachable, proxy_for
+from tests.fake_vllm import JsonServer
+
+
+@pytest.fixture(autouse=True)
+def _no_proxies(monkeypatch):
+    for name in ("http_proxy", "https_proxy", "all_proxy", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv(name.upper(), raising=False)
+    monkeypatch.setenv("KEY", " secret\n")
+
+
+async def answered(reply, timeout_s=30):
+    """What the client makes of these bytes."""
+
+    async def converse(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        if reply is None:
+            await reader.read()
+        else:
+            writer.write(reply)
+        writer.close()
+
+    async with await asyncio.start_server(converse, "127.0.0.1", 0) as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        async with aclosing(JsonClient(url, "KEY", timeout_s)) as client:
+            return await client.send("GET", "/route")
+
+
+async def test_no_request_waits_for_a_connection():
+    all_arrived = threading.Barrier(150, timeout=60)
+
+    def echo(path, body):
+        all_arrived.wait()
+        return [path, body]
+
+    server = JsonServer(echo)
+    async with aclosing(JsonClient(f"{server.url}/v1", "KEY", 90)) as client:
+        answers = await asyncio.gather(*(client.send("POST", "/echo", {"é": n}) for n in range(150)))
+    server.stop()
+    assert answers == [["/v1/echo", {"é": n}] for n in range(150)]
+    assert (server.headers["Authorization"], server.headers["Content-Type"]) == ("Bearer secret", "application/json")
+
+
+@pytest.mark.parametrize(("body", "answer"), [(b'{"a": 1}', {"a": 1}), (b"", ""), (b"<p>\xff", "<p>\ufffd")])
+async def test_an_answer_that_is_not_json_comes_as_text(body, answer):
+    assert await answered(b"HTTP/1.0 200 OK\r\n\r\n" + body) == answer
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "message"),
+    [
+        (401, '{"error": {"message": "secret is wrong"}}', "*** is wrong"),
+        (500, '{"error": "full"}', "full"),
+        (404, '{"detail": "Not Found"}', '{"detail": "Not Found"}'),
+        (307, "moved", "moved"),
+    ],
+)
+async def test_a_refusal_says_why_without_the_key_and_no_redirect_is_followed(status, body, message):
+    with pytest.raises(Refused) as refusal:
+        await answered(f"HTTP/1.0 {status} No\r\nLocation: /elsewhere\r\n\r\n{body}".encode())
+    assert (refusal.value.status, refusal.value.message) == (status, message)
+
+
+@pytest.mark.parametrize(
+    ("reply", "timeout_s", "cause"),
+    [
+        (None, 0.05, "no answer in 0.05 s"),
+        (b"", 30, "Disconnected"),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n[1]", 30, "not completed"),
+        (b"secret\r\n\r\n", 30, r"\*\*\*"),
+    ],
+)
+async def test_silence_and_broken_answers_count_as_none(reply, timeout_s, cause):
+    with pytest.raises(Unreachable, match=cause) as error:
+        await answered(reply, timeout_s)
+    assert "secret" not in str(error.value)
+
+
+@pytest.mark.parametrize("key", ["two\nlines", "clé"])
+def test_a_key_that_no_header_can_hold_is_refused_by_its_name(monkeypatch, key):
+    monkeypatch.setenv("KEY", key)
+    with pytest.raises(UserError, match=r"^\$KEY must hold a key on one line, in ASCII\.$"):
+        JsonClient("http://127.0.0.1:1", "KEY", 1)
+
+
+def test_the_environment_chooses_the_proxy_except_for_loopback(monkeypatch):
+    monkeypatch.setenv("https_proxy", "http://safe.test:1")
+    monkeypatch.setenv("all_proxy", "any.test:2")
+    monkeypatch.setenv("no_proxy", "inside.test")
+    urls = ["https://a.test/v1", "http://a.test", "http://a.inside.test:8000", "http://127.0.0.2:1", "http://[::1]:1"]
+    assert list(map(proxy_for, urls)) == ["http://safe.test:1", "http://any.test:2", None, None, None]
+
+
+async def test_a_request_for_another_host_goes_to_the_proxy(monkeypatch):
+    proxy = JsonServer(lambda path, body: path)
+    monkeypatch.setenv("http_proxy", proxy.url)
+    async with aclosing(JsonClient("http://engine.test", "KEY", 30)) as client:
+        assert await client.send("GET", "/health") == "http://engine.test/health"
+    proxy.stop()
