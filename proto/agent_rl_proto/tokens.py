@@ -27,7 +27,10 @@ class TokenChain:
         return TokenChain(segment, self)
 
     def ids(self) -> list[int]:
-        return [token for link in reversed(list(self.links())) for token in link.segment]
+        ids: list[int] = []
+        for link in reversed(list(self.links())):
+            ids += link.segment
+        return ids
 
     def links(self, since: TokenChain | None = None) -> Iterator[TokenChain]:
         """This link and its ancestors, last first, leaving out those that `since` has too."""

@@ -20,12 +20,15 @@ class BatchWriter:
         self.dropped_writes = 0
 
     async def write(self, update: EpisodeUpdate) -> bool:
-        """Return once the update is committed, or with False if its attempt no longer holds the episode."""
+        """Return once the update is committed, or with False if its attempt no longer holds the episode.
+
+        It is committed even if the caller is cancelled.
+        """
         done: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._waiting.append((update, done))
         if self._committing is None or self._committing.done():
             self._committing = asyncio.create_task(self._commit_waiting())
-        return await asyncio.shield(done)
+        return await done
 
     async def flush(self) -> None:
         if self._committing is not None:
@@ -38,8 +41,10 @@ class BatchWriter:
                 accepted = await asyncio.to_thread(write_episodes, self._database, [update for update, _ in batch])
             except Exception as error:
                 for _, done in batch:
-                    done.set_exception(error)
+                    if not done.cancelled():
+                        done.set_exception(error)
             else:
                 self.dropped_writes += accepted.count(False)
                 for (_, done), is_accepted in zip(batch, accepted, strict=True):
-                    done.set_result(is_accepted)
+                    if not done.cancelled():
+                        done.set_result(is_accepted)

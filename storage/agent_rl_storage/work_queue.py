@@ -126,7 +126,8 @@ class WorkQueue:
         with self.database.writing() as connection:
             returned = _episodes["id", "attempt", "saved_at", "restarts", "replayed_calls"]
             taken = {row.id: (row.attempt, Recovery(*row[2:])) for row in connection.execute(take.returning(*returned))}
-            episodes = load_episodes(connection, list(taken))
+        with self.database.reading() as connection:  # An episode may have been cancelled in between.
+            episodes = [episode for episode in load_episodes(connection, list(taken)) if not episode.ending]
             groups = load_groups(connection, list({episode.group for episode in episodes}))
         return [Claim(groups[episode.group], episode, *taken[episode.id]) for episode in episodes]
 

@@ -50,6 +50,7 @@ class EpisodeUpdate:
 def write_episodes(database: Database, updates: Sequence[EpisodeUpdate]) -> list[bool]:
     """Commit updates in one transaction. One from an old attempt, or for an ended episode, is dropped: False."""
     columns = tables.episodes.c
+    rows, changes = _gather(updates)  # Before the lock is taken, since other workers wait for it.
     with database.writing() as connection:
         current = {
             (row.id, row.attempt): row.restarts
@@ -62,16 +63,20 @@ def write_episodes(database: Database, updates: Sequence[EpisodeUpdate]) -> list
         for update in itertools.compress(updates, accepted):
             if update.recovery.restarts > current[update.episode.id, update.attempt]:
                 _delete_parts(connection, update.episode.id)
-        rows = Rows()
-        changes = [
-            {"id": update.episode.id, **rows.add(update.episode, update.from_turn, update.from_message)}
-            | vars(update.recovery)
-            for update in itertools.compress(updates, accepted)
-        ]
+        if not all(accepted):
+            rows, changes = _gather(itertools.compress(updates, accepted))
         for table in tables.metadata.sorted_tables:
             insert(connection, table, rows.by_table[table], update=_LATE_COLUMNS.get(table, ()))
         update_by_id(connection, tables.episodes, changes)
     return accepted
+
+
+def _gather(updates: Iterable[EpisodeUpdate]) -> tuple["Rows", list[Row]]:
+    """The episodes' parts, and the changes to their own rows."""
+    rows = Rows()
+    return rows, [
+        dict(rows.add(u.episode, u.from_turn, u.from_message), id=u.episode.id, **vars(u.recovery)) for u in updates
+    ]
 
 
 def _delete_parts(connection: sa.Connection, episode_id: str) -> None:
