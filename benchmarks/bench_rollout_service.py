@@ -2,23 +2,33 @@
 
 The engine answers at once with scripted turns (`scripted.py`). All else is real: gRPC to the service and to the tool's
 process, SmolLM2's tokenizer and template, and SQLite. The time runs from the first submission to the last ending, and
-memory is of both processes. The ratio is the rate at 10,000 over that at 1,000. `--quick` has a tenth of the episodes.
+memory is of all processes. The ratio is the rate at 10,000 over that at 1,000. `--quick` has a tenth of the episodes.
+
+A third run shares the 1,000 between two outside workers, each kept to a core along with its tool. They take their
+episodes from the store, so there gRPC carries only the tool calls.
 """
 
 import asyncio
+import itertools
+import multiprocessing
+import os
 import random
 import tempfile
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
+from multiprocessing.synchronize import Barrier
 from pathlib import Path
 from typing import Any
 
 from agent_rl.recipes.loading import load_recipe
+from agent_rl.runs.offering import open_to_workers
 from agent_rl.runs.rollouts import open_rollouts
 from agent_rl.runs.setup import set_up
 from agent_rl_proto.records import Group
 from agent_rl_services.chat.tokenizer import ChatTokenizer
 from agent_rl_services.engines.base import Sample, SampleRequest
+from agent_rl_services.rollout.worker import Worker
 from agent_rl_storage import ReplayStore
 from agent_rl_storage.database import Database
 from agent_rl_storage.work_queue import WorkQueue
@@ -26,6 +36,8 @@ from benchmarks import scripted
 from benchmarks.own_process import in_own_process, watching_family_mib
 
 _TURNS, _GROUP_SIZE = 3, 8
+_RUN = "run"
+_START_S = 120
 
 
 class _InstantEngine:
@@ -43,32 +55,63 @@ class _InstantEngine:
 
 def measure(quick: bool) -> dict[str, Any]:
     episodes = 1000 if quick else 10_000
-    few, many = (in_own_process(play, episodes, at_once) for at_once in (episodes // 10, episodes))
-    figures = {f"{name}_at_{run['at_once']}": run[name] for run in (few, many) for name in ("turns_per_s", "mib")}
-    return {"ratio": many["turns_per_s"] / few["turns_per_s"], **figures}
+    few = episodes // 10
+    settings = {f"at_{few}": (few, 0), f"at_{episodes}": (episodes, 0), "with_two_workers": (few, 2)}
+    runs = {name: in_own_process(play, episodes, *setting) for name, setting in settings.items()}
+    figures = {f"{figure}_{name}": value for name, run in runs.items() for figure, value in run.items()}
+    return {"ratio": figures[f"turns_per_s_at_{episodes}"] / figures[f"turns_per_s_at_{few}"], **figures}
 
 
-def play(episodes: int, at_once: int) -> dict[str, float]:
+def play(episodes: int, at_once: int, workers: int = 0) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch, watching_family_mib() as sizes:
-        limits = {"rollout": {"concurrency": at_once}, "tools": {"concurrency": 256}}
+        limits = {"rollout": {"concurrency": at_once // max(workers, 1)}, "tools": {"concurrency": 256}}
         recipe = scripted.write_recipe(Path(scratch), tasks=episodes // _GROUP_SIZE, **limits)
-        seconds = asyncio.run(_seconds(recipe, Path(scratch, "replay.db")))
+        with closing(Database(Path(scratch, "replay.db"), create=True)) as database:
+            seconds = asyncio.run(_seconds(recipe, WorkQueue(database, _RUN), workers))
         with ReplayStore(scratch) as store:
             stats = store.stats()
     if stats["turns"] != _TURNS * episodes or stats["failed"] or stats["malformed_calls"]:
         raise RuntimeError(f"The episodes did not go as scripted: {stats}")
-    return {"at_once": at_once, "turns_per_s": stats["turns"] / seconds, "mib": max(sizes)}
+    return {"turns_per_s": stats["turns"] / seconds, "mib": max(sizes)}
 
 
-async def _seconds(recipe: Path, store: Path) -> float:
-    async with set_up(load_recipe(recipe, {})) as setup:
+async def _seconds(recipe: Path, queue: WorkQueue, workers: int) -> float:
+    async with set_up(load_recipe(recipe, {})) as setup, AsyncExitStack() as stack:
         groups = [
             Group(series="rollout", number=number, task=task, size=_GROUP_SIZE, temperature=1)
             for number, task in enumerate(setup.train_tasks)
         ]
-        with closing(Database(store, create=True)) as database:
-            engine, queue = _InstantEngine(setup.stage.tokenizer), WorkQueue(database, "run")
-            async with open_rollouts(setup, engine, queue) as rollouts:
-                started = time.monotonic()
-                await rollouts.play(groups, "Episodes")
-                return time.monotonic() - started
+        if workers:
+            rollouts, _ = await stack.enter_async_context(open_to_workers(setup, queue, queue.database.name, []))
+            stack.enter_context(_workers(workers, recipe, queue.database.name))
+        else:
+            engine = _InstantEngine(setup.stage.tokenizer)
+            rollouts = await stack.enter_async_context(open_rollouts(setup, engine, queue))
+        started = time.monotonic()
+        await rollouts.play(groups, "Episodes")
+        return time.monotonic() - started
+
+
+@contextmanager
+def _workers(count: int, recipe: Path, store: str) -> Iterator[None]:
+    spawning, cores = multiprocessing.get_context("spawn"), itertools.cycle(os.sched_getaffinity(0))
+    ready = spawning.Barrier(count + 1, timeout=_START_S)
+    with ExitStack() as stack:
+        for core in itertools.islice(cores, count):
+            process = spawning.Process(target=_work, args=(core, recipe, store, ready))
+            process.start()
+            stack.callback(process.join)
+            stack.callback(process.terminate)
+        ready.wait()
+        yield
+
+
+def _work(core: int, recipe: Path, store: str, ready: Barrier) -> None:
+    async def work() -> None:
+        async with set_up(load_recipe(recipe, {})) as setup:
+            worker = Worker(setup.stage, _InstantEngine(setup.stage.tokenizer), WorkQueue(Database(store), _RUN), 0)
+            ready.wait()
+            await worker.run(lambda _: None, poll_s=0.2)
+
+    os.sched_setaffinity(0, {core})
+    asyncio.run(work())

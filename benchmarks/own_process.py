@@ -27,13 +27,14 @@ def peak_mib() -> float:
 
 @contextmanager
 def watching_family_mib() -> Iterator[list[float]]:
-    """The resident size of this process and its children together, four times a second."""
+    """The resident size of this process and its descendants together, four times a second."""
     own, samples, stop = psutil.Process(), [0.0], threading.Event()
 
     def watch() -> None:
         while not stop.wait(0.25):
             with suppress(psutil.NoSuchProcess):
-                samples.append(sum(process.memory_info().rss for process in [own, *own.children()]) / 2**20)
+                family = [own, *own.children(recursive=True)]
+                samples.append(sum(process.memory_info().rss for process in family) / 2**20)
 
     threading.Thread(target=watch, daemon=True).start()
     try:
