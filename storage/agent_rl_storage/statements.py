@@ -32,18 +32,19 @@ def insert(connection: sa.Connection, table: sa.Table, rows: Sequence[Row], *, u
     _with_values(connection, statement, table, rows)
 
 
-def update_by_id(connection: sa.Connection, table: sa.Table, rows: Sequence[Row]) -> None:
-    """Set the other columns of the row with each `id`. Of two with one id, the later holds."""
-    rows = list({row["id"]: row for row in rows}.values())
+def update_rows(connection: sa.Connection, table: sa.Table, rows: Sequence[Row], *, by: Sequence[str]) -> None:
+    """Set the other columns of the rows that the columns `by` identify. Of two changes to one row, the later holds."""
+    rows = list(dict(zip(map(itemgetter(*by), rows), rows, strict=True)).values())
     if not rows:
         return
     if connection.dialect.name != "sqlite":
-        changes = [{"which" if name == "id" else name: value for name, value in row.items()} for row in rows]
-        connection.execute(table.update().where(table.c.id == sa.bindparam("which")), changes)
+        changes = [{f"which_{name}" if name in by else name: value for name, value in row.items()} for row in rows]
+        which = (table.c[name] == sa.bindparam(f"which_{name}") for name in by)
+        connection.execute(table.update().where(*which), changes)
         return
-    columns = {name: f"new.column{number}" for number, name in enumerate(rows[0], 1)}
-    settings = ", ".join(f'"{name}" = {column}' for name, column in columns.items() if name != "id")
-    statement = f'UPDATE "{table.name}" SET {settings} FROM (VALUES {{}}) AS new WHERE id = {columns["id"]}'
+    pairs = {name: f'"{name}" = new.column{number}' for number, name in enumerate(rows[0], 1)}
+    condition = " AND ".join(map(pairs.pop, by))
+    statement = f'UPDATE "{table.name}" SET {", ".join(pairs.values())} FROM (VALUES {{}}) AS new WHERE {condition}'
     _with_values(connection, statement, table, rows)
 
 

@@ -19,6 +19,9 @@ from agent_rl_storage.statements import insert
 from agent_rl_storage.writing import Recovery, Rows
 
 _episodes = tables.episodes.c
+_CLAIMED = _episodes[
+    "serial", "id", "group_id", "member", "source", "fork_parent", "attempt", "saved_at", "restarts", "replayed_calls"
+]
 _PARKED = math.inf
 """The expiry of a claim that nobody holds, and that only submitting its group again ends."""
 
@@ -124,12 +127,19 @@ class WorkQueue:
             if connection.scalar(free.limit(1)) is None:
                 return []
         with self.database.writing() as connection:
-            returned = _episodes["id", "attempt", "saved_at", "restarts", "replayed_calls"]
-            taken = {row.id: (row.attempt, Recovery(*row[2:])) for row in connection.execute(take.returning(*returned))}
-        with self.database.reading() as connection:  # An episode may have been cancelled in between.
-            episodes = [episode for episode in load_episodes(connection, list(taken)) if not episode.ending]
-            groups = load_groups(connection, list({episode.group for episode in episodes}))
-        return [Claim(groups[episode.group], episode, *taken[episode.id]) for episode in episodes]
+            taken = sorted(connection.execute(take.returning(*_CLAIMED)))
+        with self.database.reading() as connection:
+            groups = load_groups(connection, list({row.group_id for row in taken}))
+            begun = [row.id for row in taken if row.attempt > 1 or row.fork_parent]
+            stored = {episode.id: episode for episode in load_episodes(connection, begun)}
+        claims = []
+        for _, episode_id, group_id, member, source, _, attempt, *recovery in taken:
+            episode = stored.get(episode_id) or Episode(
+                id=episode_id, group=group_id, index=member, task=groups[group_id].task, source=Source(source)
+            )
+            if not episode.ending:  # It may have been cancelled since it was taken.
+                claims.append(Claim(groups[group_id], episode, attempt, Recovery(*recovery)))
+        return claims
 
     def renew(self, owner: str, lease_s: float) -> list[str]:
         """Returns the ids of the episodes that the worker still holds."""

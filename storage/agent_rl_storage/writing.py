@@ -19,7 +19,7 @@ from agent_rl_proto.tokens import TokenChain, pack_ids
 from agent_rl_storage import tables
 from agent_rl_storage.database import Database, Row, in_batches
 from agent_rl_storage.images import stored_task
-from agent_rl_storage.statements import insert, update_by_id
+from agent_rl_storage.statements import insert, update_rows
 
 # Rows never change once written, except for these columns, which wait for tool results and scores.
 _LATE_COLUMNS = {tables.turns: ["reward", "value", "extras"], tables.tool_calls: ["status", "seconds", "cut_tokens"]}
@@ -46,6 +46,12 @@ class EpisodeUpdate:
     from_message: int = 0
     recovery: Recovery = field(default_factory=Recovery)
 
+    @property
+    def has_only_replies(self) -> bool:
+        """To a stored turn. The episode's own row can then wait for the next turn or the ending."""
+        turns = self.episode.turns
+        return bool(turns) and turns[-1].message_index < self.from_message and not self.episode.ending
+
 
 def write_episodes(database: Database, updates: Sequence[EpisodeUpdate]) -> list[bool]:
     """Commit updates in one transaction. One from an old attempt, or for an ended episode, is dropped: False."""
@@ -67,16 +73,19 @@ def write_episodes(database: Database, updates: Sequence[EpisodeUpdate]) -> list
             rows, changes = _gather(itertools.compress(updates, accepted))
         for table in tables.metadata.sorted_tables:
             insert(connection, table, rows.by_table[table], update=_LATE_COLUMNS.get(table, ()))
-        update_by_id(connection, tables.episodes, changes)
+        update_rows(connection, tables.turns, rows.turn_changes, by=["episode_id", "turn"])
+        update_rows(connection, tables.episodes, changes, by=["id"])
     return accepted
 
 
 def _gather(updates: Iterable[EpisodeUpdate]) -> tuple["Rows", list[Row]]:
     """The episodes' parts, and the changes to their own rows."""
-    rows = Rows()
-    return rows, [
-        dict(rows.add(u.episode, u.from_turn, u.from_message), id=u.episode.id, **vars(u.recovery)) for u in updates
-    ]
+    rows, changes = Rows(), []
+    for update in updates:
+        own = rows.add(update.episode, update.from_turn, update.from_message)
+        if not update.has_only_replies:
+            changes.append({"id": update.episode.id, **own, **vars(update.recovery)})
+    return rows, changes
 
 
 def _delete_parts(connection: sa.Connection, episode_id: str) -> None:
@@ -118,14 +127,23 @@ class Rows:
 
     def __init__(self) -> None:
         self.by_table: defaultdict[sa.Table, list[Row]] = defaultdict(list)
+        self.turn_changes: list[Row] = []
+        """The late columns of turns that are stored already."""
         self._hashes: set[tuple[sa.Table, str]] = set()
         self._last_tools: tuple[Sequence[ToolSpec], str] | None = None
 
     def add(self, episode: Episode, from_turn: int = 0, from_message: int = 0) -> Row:
         """Gather an episode's parts. Returns the columns of its own row, which the caller inserts or updates."""
         self._add_messages(episode, from_message)
-        for number in range(from_turn, len(episode.turns)):
-            self._add_turn(episode, number, is_stored=episode.turns[number].message_index < from_message)
+        for number, turn in enumerate(episode.turns[from_turn:], from_turn):
+            key = {"episode_id": episode.id, "turn": number}
+            if turn.message_index < from_message:
+                self.turn_changes.append(key | {name: getattr(turn, name) for name in _LATE_COLUMNS[tables.turns]})
+            else:
+                self._add_turn(episode, number)
+            for position, outcome in enumerate(turn.calls):
+                result = {"status": str(outcome.status), "seconds": outcome.seconds, "cut_tokens": outcome.cut_tokens}
+                self.by_table[tables.tool_calls].append({**key, "position": position, **vars(outcome.call), **result})
         self.by_table[tables.rewards] += reward_rows(episode)
         return {
             "source": str(episode.source),
@@ -173,19 +191,19 @@ class Rows:
                 }
             )
 
-    def _add_turn(self, episode: Episode, number: int, *, is_stored: bool) -> None:
+    def _add_turn(self, episode: Episode, number: int) -> None:
         turn = episode.turns[number]
         # Most logs have no ids, and an empty context is the sequence too.
         chain = turn.sequence if turn.token_ids or turn.context.size else turn.context
         before = episode.turns[number - 1].context if number else None
         versions = [version for version, _ in turn.versions]
-        key = {"episode_id": episode.id, "turn": number}
         self.by_table[tables.turns].append(
             {
-                **key,
+                "episode_id": episode.id,
+                "turn": number,
                 "message_position": turn.message_index,
                 "text_hash": self._add_content(turn.text),
-                "segment_hash": self._add_segments(chain, chain if is_stored else before, episode.tokenizer),
+                "segment_hash": self._add_segments(chain, before, episode.tokenizer),
                 "context_tokens": turn.context.size,
                 "sampled_tokens": len(turn.token_ids),
                 "logprobs": None if turn.logprobs is None else struct.pack(f"<{len(turn.logprobs)}d", *turn.logprobs),
@@ -200,9 +218,6 @@ class Rows:
                 "extras": turn.extras,
             }
         )
-        for position, outcome in enumerate(turn.calls):
-            result = {"status": str(outcome.status), "seconds": outcome.seconds, "cut_tokens": outcome.cut_tokens}
-            self.by_table[tables.tool_calls].append({**key, "position": position, **vars(outcome.call), **result})
 
     def _add_content(self, text: str) -> str:
         return self.add_once(tables.contents, _hash(text.encode()), text=text)

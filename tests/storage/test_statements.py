@@ -1,5 +1,5 @@
 from agent_rl_storage import tables
-from agent_rl_storage.statements import insert, update_by_id
+from agent_rl_storage.statements import insert, update_rows
 
 
 def run(number, **changes):
@@ -13,7 +13,7 @@ def test_rows_beyond_one_statement_are_inserted_kept_and_changed_as_asked(databa
         insert(connection, tables.runs, [run(0, created_at=-1)])
         insert(connection, tables.runs, [run(n, created_at=-1, settings=[n]) for n in numbers[1:]], update=["settings"])
         offers = [{"offer": "stale", "id": "0001"}, *({"offer": {"é": n}, "id": f"{n:04}"} for n in numbers[1:])]
-        update_by_id(connection, tables.runs, offers)
+        update_rows(connection, tables.runs, offers, by=["id"])
     with database.reading() as connection:
         stored = [row._asdict() for row in connection.execute(tables.runs.select().order_by("id"))]
     changed = [run(n, settings=[n], offer={"é": n}, created_at=n if n < 2000 else -1) for n in numbers[1:]]

@@ -132,6 +132,50 @@ async def test_a_late_write_from_an_old_attempt_is_counted_and_dropped(queue, st
     assert writer.dropped_writes == 2
 
 
+def test_a_dropped_write_leaves_no_row_beside_one_that_is_kept(queue, store):
+    queue.submit([Group(series="train", number=0, task=TASK, size=2)])
+    (late,), (_, held) = queue.claim("slow", 1, lease_s=-1), queue.claim("fast", 2, 60)
+    updates = [played(late, episode(step(query="dropped"), step())), played(held, episode(reward=1.0))]
+    assert write_episodes(queue.database, updates) == [False, True]
+    assert store.sql("SELECT episode_id FROM turns") == [{"episode_id": held.episode.id}]
+    assert store.sql("SELECT hash FROM contents WHERE text LIKE '%dropped%'") == []
+
+
+async def test_a_write_is_committed_though_its_caller_is_cancelled(queue, store):
+    queue.submit([Group(series="train", number=0, task=TASK, size=2)])
+    writer = batch_writer.BatchWriter(queue.database)
+    updates = [played(claim, episode(reward=1.0)) for claim in queue.claim("me", 2, 60)]
+    cancelled, other = (asyncio.create_task(writer.write(update)) for update in updates)
+    await asyncio.sleep(0)
+    cancelled.cancel()
+    assert await other
+    assert [stored.reward for stored in store.episodes()] == [1.0, 1.0]
+
+
+def test_a_first_claim_gives_the_episodes_as_they_are_stored(queue):
+    script = (ToolCall(name="search", arguments="{}"),)
+    queue.submit(
+        [Group(series="a", number=0, task=TASK, size=2), Group(series="b", number=0, task=TASK, script=script)]
+    )
+    claimed = [claim.episode for claim in queue.claim("me", 9, 60)]
+    with queue.database.reading() as connection:
+        assert claimed == load_episodes(connection, ["run.a.0.0", "run.a.0.1", "run.b.0.0"])
+
+
+def test_what_comes_after_a_turn_is_stored_changes_that_turn_alone(queue):
+    queue.submit([Group(series="train", number=0, task=TASK, size=2)])
+    claims = queue.claim("me", 2, lease_s=-1)
+    updates = [played(claim, replace(episode(step(), step(), reward=None), ending=None)) for claim in claims]
+    write_episodes(queue.database, updates)
+    changed, stored_messages = updates[0].episode, len(updates[0].episode.messages)
+    changed.turns[1].reward, changed.turns[1].value, changed.turns[1].extras = 0.5, 0.25, {"done": True}
+    changed.messages.append(Message("user", "a reply"))
+    assert write_episodes(queue.database, [replace(updates[0], from_turn=1, from_message=stored_messages)]) == [True]
+    assert [claim.episode for claim in queue.claim("next", 2, 60)] == [
+        replace(update.episode, task=TASK) for update in updates
+    ]
+
+
 async def test_concurrent_writes_share_a_transaction(queue, store, monkeypatch):
     sizes = []
     monkeypatch.setattr(

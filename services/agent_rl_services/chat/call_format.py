@@ -135,9 +135,11 @@ def arguments_of(text: str) -> dict[str, Any] | None:
 
 def read_object(text: str) -> tuple[dict[str, Any] | None, int]:
     """The JSON object that `text` starts with and where it ends, or (None, 0)."""
+    if not text.startswith("{"):
+        return None, 0
     try:
         value, end = json.JSONDecoder(strict=False).raw_decode(text)
         json.dumps(value, allow_nan=False)  # Python reads NaN and Infinity, which are not JSON.
     except (ValueError, RecursionError):
         return None, 0
-    return (value, end) if isinstance(value, dict) else (None, 0)
+    return value, end
