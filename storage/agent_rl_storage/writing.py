@@ -50,7 +50,8 @@ class EpisodeUpdate:
     def has_only_replies(self) -> bool:
         """To a stored turn. The episode's own row can then wait for the next turn or the ending."""
         turns = self.episode.turns
-        return bool(turns) and turns[-1].message_index < self.from_message and not self.episode.ending
+        is_stored = bool(turns) and turns[-1].message_index < self.from_message
+        return is_stored and not self.episode.ending and not self.recovery.replayed_calls
 
 
 def write_episodes(database: Database, updates: Sequence[EpisodeUpdate]) -> list[bool]:

@@ -94,9 +94,41 @@ def test_a_key_that_no_header_can_hold_is_refused_by_its_name(monkeypatch, key):
 def test_the_environment_chooses_the_proxy_except_for_loopback(monkeypatch):
     monkeypatch.setenv("https_proxy", "http://safe.test:1")
     monkeypatch.setenv("all_proxy", "any.test:2")
-    monkeypatch.setenv("no_proxy", "inside.test")
-    urls = ["https://a.test/v1", "http://a.test", "http://a.inside.test:8000", "http://127.0.0.2:1", "http://[::1]:1"]
-    assert list(map(proxy_for, urls)) == ["http://safe.test:1", "http://any.test:2", None, None, None]
+    monkeypatch.setenv("no_proxy", "inside.test, fd00::1")
+    assert (proxy_for("https://a.test/v1"), proxy_for("http://a.test")) == ("http://safe.test:1", "http://any.test:2")
+    for host in ("a.inside.test", "[fd00::1]", "127.0.0.2", "[::1]"):
+        assert proxy_for(f"http://{host}:8000") is None
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [("all_proxy", "socks5://me:word@any.test", "not an HTTP proxy"), ("SSL_CERT_FILE", "none.pem", "SSL_CERT_FILE")],
+)
+def test_an_environment_that_no_request_could_use_is_refused_at_once(monkeypatch, variable, value, cause):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(UserError, match=cause):
+        JsonClient("https://engine.test", "KEY", 1)
+
+
+async def test_a_tunnel_shows_the_proxy_no_key_and_its_refusal_shows_no_password(monkeypatch):
+    heard = []
+
+    async def refuse(reader, writer):
+        heard.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.write(b"HTTP/1.0 407 No\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(refuse, "127.0.0.1", 0) as proxy:
+        for login in ("", "me:password@"):
+            monkeypatch.setenv("https_proxy", f"http://{login}127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
+            async with aclosing(JsonClient("https://engine.test", "KEY", 30)) as client:
+                with pytest.raises(Unreachable, match="407") as error:
+                    await client.send("GET", "/health")
+            assert "password" not in str(error.value)
+    assert [(b"secret" in head, b"Proxy-Authorization: Basic" in head) for head in heard] == [
+        (False, False),
+        (False, True),
+    ]
 
 
 async def test_a_request_for_another_host_goes_to_the_proxy(monkeypatch):

@@ -162,7 +162,8 @@ def test_a_first_claim_gives_the_episodes_as_they_are_stored(queue):
         assert claimed == load_episodes(connection, ["run.a.0.0", "run.a.0.1", "run.b.0.0"])
 
 
-def test_what_comes_after_a_turn_is_stored_changes_that_turn_alone(queue):
+@pytest.mark.parametrize("replayed", [0, 3])
+def test_what_comes_after_a_turn_is_stored_changes_that_turn_alone(queue, replayed):
     queue.submit([Group(series="train", number=0, task=TASK, size=2)])
     claims = queue.claim("me", 2, lease_s=-1)
     updates = [played(claim, replace(episode(step(), step(), reward=None), ending=None)) for claim in claims]
@@ -170,10 +171,10 @@ def test_what_comes_after_a_turn_is_stored_changes_that_turn_alone(queue):
     changed, stored_messages = updates[0].episode, len(updates[0].episode.messages)
     changed.turns[1].reward, changed.turns[1].value, changed.turns[1].extras = 0.5, 0.25, {"done": True}
     changed.messages.append(Message("user", "a reply"))
+    updates[0].recovery.replayed_calls = replayed
     assert write_episodes(queue.database, [replace(updates[0], from_turn=1, from_message=stored_messages)]) == [True]
-    assert [claim.episode for claim in queue.claim("next", 2, 60)] == [
-        replace(update.episode, task=TASK) for update in updates
-    ]
+    stored = [(claim.episode, claim.recovery) for claim in queue.claim("next", 2, 60)]
+    assert stored == [(replace(update.episode, task=TASK), update.recovery) for update in updates]
 
 
 async def test_concurrent_writes_share_a_transaction(queue, store, monkeypatch):
