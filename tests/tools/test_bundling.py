@@ -165,7 +165,9 @@ async def test_calls_go_one_by_one_where_call_many_turns_out_not_to_be_served():
     async with connected(service.served()) as call:
         for _ in range(2):
             assert await asyncio.gather(call("a"), call("b")) == ["a", "b"]
-    assert service.sizes == [2, 1, 1, 1, 1]
+        assert service.sizes == [2, 1, 1, 1, 1]
+        findings = await Conformance(call.connection, 30, Task(id="t"), []).run()
+    assert [finding.check for finding in findings if finding.outcome == "failed"] == ["CallMany answers each call"]
 
 
 @pytest.mark.parametrize(

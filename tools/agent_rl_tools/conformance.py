@@ -127,6 +127,7 @@ class Conformance:
         """Calls that are made together go in one request."""
         names, advice = [_unknown_name() for _ in range(3)], "Mend CallMany, or do not say takes_many."
         answers = await asyncio.gather(*(self._call(name, "{}") for name in names), return_exceptions=True)
+        _require(self._connection.takes_many, f"{advice} It is not served, so calls would go one by one.")
         for name, answer in zip(names, answers, strict=True):
             _require(not isinstance(answer, BaseException), f"{advice} {answer}")
             is_anothers = any(other in str(answer) for other in names if other != name)

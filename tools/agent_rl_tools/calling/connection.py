@@ -32,7 +32,7 @@ class Connection:
         self._metadata = grpc.aio.Metadata(token_header(token)) if token else None
         self._closed = False
         self._bundler = Bundler(partial(self._send_one, "Call"), self._send_many)
-        self._takes_many = False
+        self.takes_many = False
         self._use(channel)
 
     def _use(self, channel: grpc.aio.Channel) -> None:
@@ -55,16 +55,16 @@ class Connection:
 
     async def send(self, method: str, request: Message, timeout_s: float) -> Any:
         """The response. Raises ToolUnavailable, as a rule a StatusError, if there is none."""
-        if method == "Call" and self._takes_many:
+        if method == "Call" and self.takes_many:
             try:
                 return _parse(RESPONSES[method], await self._bundler.call(request.SerializeToString(), timeout_s))
             except StatusError as error:
                 if error.code != "UNIMPLEMENTED":
                     raise
-                self._takes_many = False  # A proxy, or another version behind the same address. Nothing has run.
+                self.takes_many = False  # A proxy, or another version behind the same address. Nothing has run.
         response = _parse(RESPONSES[method], await self._send_one(method, request.SerializeToString(), timeout_s))
         if method == "Describe":
-            self._takes_many = response.takes_many
+            self.takes_many = response.takes_many
         return response
 
     async def _send_one(self, method: str, request: bytes, timeout_s: float) -> bytes:
