@@ -47,7 +47,7 @@ docs: $(READY)
 
 # TRL is for the benchmarks alone. It gets the same torch and transformers, and our tools and rewards.
 trl: .venv-trl/.ready
-.venv-trl/.ready: constraints.txt
+.venv-trl/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-trl
 	.venv-trl/bin/pip install --quiet --constraint constraints.txt trl==1.20.0 --editable .
 	touch $@
