@@ -18,8 +18,10 @@ def _is_amd() -> bool:
     return "AuthenticAMD" in platform.processor()
 
 
-_PREFERS_ONEDNN = _is_amd() and torch.backends.mkldnn.is_available()
-"""MKL keeps its best kernels for Intel's processors."""
+_PREFERS_ONEDNN = (
+    _is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+)
+"""MKL keeps its AVX-512 kernels for Intel's processors. With AVX2 alone it is the faster of the two."""
 
 
 def product(rows: Tensor, weight: Tensor) -> Tensor:
