@@ -4,8 +4,8 @@ The engine answers at once with scripted turns (`scripted.py`). All else is real
 process, SmolLM2's tokenizer and template, and SQLite. The time runs from the first submission to the last ending, and
 memory is of all processes. The ratio is the rate at 10,000 over that at 1,000. `--quick` has a tenth of the episodes.
 
-A third run shares the 1,000 between two outside workers, each kept to a core along with its tool. They take their
-episodes from the store, so there gRPC carries only the tool calls.
+Both are then repeated with two outside workers, each kept to a core along with its tool. They take their episodes from
+the store, so there gRPC carries only the tool calls.
 """
 
 import asyncio
@@ -56,7 +56,8 @@ class _InstantEngine:
 def measure(quick: bool) -> dict[str, Any]:
     episodes = 1000 if quick else 10_000
     few = episodes // 10
-    settings = {f"at_{few}": (few, 0), f"at_{episodes}": (episodes, 0), "with_two_workers": (few, 2)}
+    layouts = {"": 0, "_with_two_workers": 2}
+    settings = {f"at_{n}{layout}": (n, workers) for layout, workers in layouts.items() for n in (few, episodes)}
     runs = {name: in_own_process(play, episodes, *setting) for name, setting in settings.items()}
     figures = {f"{figure}_{name}": value for name, run in runs.items() for figure, value in run.items()}
     return {"ratio": figures[f"turns_per_s_at_{episodes}"] / figures[f"turns_per_s_at_{few}"], **figures}
