@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+import sys
 
 import pytest
 
@@ -17,6 +18,10 @@ def require(is_there, reason):
 
 def require_chromium():
     require(shutil.which("chromium"), "Chromium is not installed")
+
+
+def require_gcc():
+    require(sys.platform == "linux" and shutil.which("gcc"), "the kernels need Linux and GCC")
 
 
 def require_sandbox():

@@ -5,11 +5,18 @@ from hypothesis import strategies as st
 
 from agent_rl_services.models.cpu_attention import heads_first, nodes_first
 from agent_rl_services.models.flex_attention import FlexAttention
+from agent_rl_services.models.kernels.attention import KernelAttention
 from agent_rl_services.models.loading import load_network
 from agent_rl_services.models.tree import TokenTree
 from agent_rl_services.models.tree_attention import RunAttention
 from agent_rl_services.settings import ModelSettings
 from tests import tiny
+from tests.outside import require_gcc
+
+
+@pytest.fixture
+def without_kernel(monkeypatch):
+    monkeypatch.setattr(KernelAttention, "suits", lambda *_: False)
 
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=8))
@@ -41,7 +48,7 @@ def test_logits_on_a_big_tree_are_those_of_each_path(tiny_model, architecture, a
     # Values of another size than the keys take the path that a GPU takes.
     [(8, torch.float32, 1e-5), (4, torch.float32, 1e-5), (8, torch.bfloat16, 0.012)],
 )
-def test_attention_and_its_gradients_are_those_of_one_dense_mask(value_size, dtype, tolerance):
+def test_attention_and_its_gradients_are_those_of_one_dense_mask(value_size, dtype, tolerance, without_kernel):
     tree = TokenTree.of([[0] * 20 + [limb] * 110 for limb in range(1, 25)])
     visible = torch.zeros(len(tree.tokens), len(tree.tokens), dtype=torch.bool)
     for path in tree.paths:
@@ -58,6 +65,17 @@ def test_attention_and_its_gradients_are_those_of_one_dense_mask(value_size, dty
     found, expected = ([x, *torch.autograd.grad(x.float().sin().sum(), inputs)] for x in (ours, dense))
     for actual, wanted in zip(found, expected, strict=True):
         assert (actual - wanted).norm() < tolerance * wanted.norm()
+
+
+@pytest.mark.parametrize("window", [None, 30])
+def test_blocks_see_what_the_kernel_sees(window, request):
+    require_gcc()
+    tree = TokenTree.of([[0] * 1100, *([0] * 20 + [limb] * 110 for limb in range(1, 4))])
+    torch.manual_seed(0)
+    arguments = None, *torch.randn(3, len(tree.tokens), 2, 8), 0.3, window, None
+    expected = RunAttention(tree.runs, torch.device("cpu")).attend(*arguments)
+    request.getfixturevalue("without_kernel")
+    torch.testing.assert_close(RunAttention(tree.runs, torch.device("cpu")).attend(*arguments), expected)
 
 
 def test_attention_with_a_term_that_trees_lack_is_refused(tiny_model):

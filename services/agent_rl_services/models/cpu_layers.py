@@ -15,8 +15,8 @@ from agent_rl_services.models.cpu_linear import Linears, is_frozen_on_cpu, is_pl
 
 _LAYERS = [f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")]
 """Others have parts of the same names that compute something else."""
-_MLP_ROWS = 512
-"""So few stay in the processor's cache from one operation to the next."""
+_MLP_ROWS = 2048
+"""It bounds the widest temporaries. Fewer would cost time, since each piece reads the weights anew."""
 
 
 def plain_decoder_layers(module: nn.Module) -> list[nn.Module]:

@@ -11,7 +11,7 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from agent_rl_services.models.cpu_products import add_product, product
+from agent_rl_services.models.cpu_products import product
 
 
 def speed_up_linear_layers(module: nn.Module) -> None:
@@ -64,22 +64,24 @@ class Linears(NamedTuple):
 
     def forward(self, rows: Tensor) -> tuple[list[Tensor], Tensor]:
         """Each layer's outputs, and the narrowed rows."""
-        narrow, outputs = rows @ self.down.T, []
+        narrow, outputs = product(rows, self.down), []
         for base, up, own in zip(self.bases, self.ups, self._split(narrow), strict=True):
-            output = add_product(own @ up.T, rows, base.weight) if up.numel() else product(rows, base.weight)
+            output = product(rows, base.weight)
+            if up.numel():
+                output.addmm_(own, up.T)
             outputs.append(output if base.bias is None else output.add_(base.bias))
         return outputs, narrow
 
     def backward(self, slopes: Sequence[Tensor], narrow: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The slopes of the narrowed rows, and those of `ups`."""
-        of_narrow = torch.cat([slope @ up for slope, up in zip(slopes, self.ups, strict=True)], dim=1)
+        of_narrow = torch.cat([product(slope, up.T) for slope, up in zip(slopes, self.ups, strict=True)], dim=1)
         return of_narrow, [(own.T @ slope).T for slope, own in zip(slopes, self._split(narrow), strict=True)]
 
     def slope_of_rows(self, slopes: Sequence[Tensor], of_narrow: Tensor) -> Tensor:
-        of_rows = of_narrow @ self.down
-        for slope, base in zip(slopes, self.bases, strict=True):
-            add_product(of_rows, slope, base.weight.T)
-        return of_rows
+        of_rows = product(slopes[0], self.bases[0].weight.T)
+        for slope, base in zip(slopes[1:], self.bases[1:], strict=True):
+            product(slope, base.weight.T, onto=of_rows)
+        return of_rows.addmm_(of_narrow, self.down)
 
     def _split(self, narrow: Tensor) -> Sequence[Tensor]:
         return narrow.split_with_sizes([up.shape[1] for up in self.ups], dim=1)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from agent_rl_services.models.cpu_attention import Sight, attend_in_blocks, heads_first, nodes_first
+from agent_rl_services.models.kernels.attention import KernelAttention
 from agent_rl_services.models.tree import Indices, Run
 
 TREE_ATTENTION = "agent_rl_tree"
@@ -86,8 +87,11 @@ class RunAttention:
         self.windows_seen.add(window)
         if self._store is not None:
             key, value = self._store(layer, key, value)
+        is_plain_on_cpu = query.is_cpu and cap is None and key.shape == value.shape
+        if is_plain_on_cpu and self._kernel.suits(query, key, value):
+            return self._kernel.attend(query, key, value, scale, window)
         sights = self._sights(window, query.dtype, all_masked=cap is not None)
-        if query.is_cpu and cap is None and key.shape == value.shape:
+        if is_plain_on_cpu:
             return attend_in_blocks(query, key, value, sights, scale)
         nodes, sizes = torch.cat([sight.keys for sight in sights]), [len(sight.keys) for sight in sights]
         keys, values = (heads_first(x.index_select(0, nodes)).split(sizes, 2) for x in (key, value))
@@ -107,6 +111,10 @@ class RunAttention:
                 row += block.rows
             self._known_sights[window, all_masked] = sights
         return self._known_sights[window, all_masked]
+
+    @functools.cached_property
+    def _kernel(self) -> KernelAttention:
+        return KernelAttention(self.runs)
 
     @functools.cached_property
     def _blocks(self) -> list[_Block]:

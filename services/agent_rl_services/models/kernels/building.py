@@ -1,0 +1,31 @@
+"""Compiles a kernel for this processor when it is first needed. That takes about half a second, so none is stored."""
+
+import ctypes
+import functools
+import logging
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+logger = logging.getLogger(__name__)
+
+_FLAGS = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+
+
+@functools.cache
+def library(name: str) -> ctypes.CDLL | None:
+    """Only with GCC on Linux, whose OpenMP threads are torch's own. Two pools would spin against each other."""
+    if sys.platform != "linux" or not (compiler := shutil.which("gcc")):
+        return None
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            source, built = Path(__file__).with_name(f"{name}.c"), f"{folder}/{name}.so"
+            command = [compiler, *_FLAGS, str(source), "-o", built, "-lm"]
+            subprocess.run(command, check=True, capture_output=True, errors="replace")
+            return ctypes.CDLL(built)
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = getattr(error, "stderr", "").strip() or error
+        logger.warning("The kernel for %s could not be built, so torch's slower one is used (%s).", name, cause)
+        return None

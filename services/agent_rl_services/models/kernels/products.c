@@ -1,0 +1,53 @@
+// A product of large matrices. A task copies a panel of the second factor into the cache, and runs rows of the first
+// past it. Unlike BLAS, it neither copies the first factor nor clears the result beforehand.
+
+#include "tiles.h"
+
+enum { PANEL_TILES = 3, PANEL_WIDTH = PANEL_TILES * TILE_WIDTH, PANEL_HEIGHT = 1536 };
+
+typedef struct {
+    Matrix result, left, right;  // The result lies by rows.
+    int64_t height, inner, width, threads;
+    bool adds;
+} Product;
+
+// As [inner][TILE_WIDTH], with 0 beyond the width.
+static void copy_strip(float *strip, Matrix source, int64_t inner, int64_t width) {
+    if (width < TILE_WIDTH) memset(strip, 0, sizeof(float) * inner * TILE_WIDTH);
+    if (width == TILE_WIDTH && source.across == 1) {
+        EACH(k, inner) memcpy(strip + k * TILE_WIDTH, entry(source, k, 0), sizeof(float) * TILE_WIDTH);
+    } else {
+        EACH(k, inner) EACH(j, width) strip[k * TILE_WIDTH + j] = *entry(source, k, j);
+    }
+}
+
+// For up to a tile of the result, which may end before a whole one would.
+static void multiply_within(Matrix c, Matrix a, Matrix b, int64_t height, int64_t inner, int64_t width, bool adds) {
+    if (width == TILE_WIDTH) return multiply(c, a, b, height, inner, width, adds);
+    SCRATCH whole[TILE_HEIGHT][TILE_WIDTH];
+    multiply(by_rows(*whole, TILE_WIDTH), a, b, height, inner, TILE_WIDTH, false);
+    EACH(i, height) EACH(j, width) *entry(c, i, j) = whole[i][j] + (adds ? *entry(c, i, j) : 0);
+}
+
+static void multiply_panel(Matrix c, Matrix a, Matrix b, int64_t height, int64_t inner, int64_t width, bool adds) {
+    SCRATCH panel[inner * PANEL_WIDTH];
+    EVERY(TILE_WIDTH, j, width) copy_strip(panel + j * inner, from(b, 0, j), inner, least(TILE_WIDTH, width - j));
+    EVERY(TILE_HEIGHT, i, height) EVERY(TILE_WIDTH, j, width) {
+        int64_t rows = least(TILE_HEIGHT, height - i), columns = least(TILE_WIDTH, width - j);
+        Matrix strip = by_rows(panel + j * inner, TILE_WIDTH);
+        multiply_within(from(c, i, j), from(a, i, 0), strip, rows, inner, columns, adds);
+    }
+}
+
+// Each entry is summed by one thread in one order, whichever thread that is.
+void product(const Product *p) {
+    // Each band of rows copies the panels anew, so rows are shared out only as far as the threads need more tasks.
+    int64_t bands = parts_of(parts_of(PANEL_WIDTH, p->width), 2 * p->threads);
+    int64_t band_height = parts_of(bands * TILE_HEIGHT, p->height) * TILE_HEIGHT;
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(p->threads)
+    EVERY(band_height, i, p->height) EVERY(PANEL_WIDTH, j, p->width) EVERY(PANEL_HEIGHT, k, p->inner) {
+        multiply_panel(
+            from(p->result, i, j), from(p->left, i, k), from(p->right, k, j), least(band_height, p->height - i),
+            least(PANEL_HEIGHT, p->inner - k), least(PANEL_WIDTH, p->width - j), p->adds || k > 0);
+    }
+}
