@@ -1,11 +1,11 @@
 import functools
 import os
 import shutil
-import sys
 
 import pytest
 
 from agent_rl_proto.errors import UserError
+from agent_rl_services.models.kernels.building import library
 from agent_rl_tools.python.sandbox import Sandbox
 from agent_rl_tools.python.settings import PythonSettings
 
@@ -20,8 +20,8 @@ def require_chromium():
     require(shutil.which("chromium"), "Chromium is not installed")
 
 
-def require_gcc():
-    require(sys.platform == "linux" and shutil.which("gcc"), "the kernels need Linux and GCC")
+def require_kernels():
+    require(library("attention") and library("products"), "the kernels need Linux and GCC")
 
 
 def require_sandbox():

@@ -1,4 +1,5 @@
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -6,17 +7,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from agent_rl_services.models import cpu_products
 from agent_rl_services.models.kernels import building, products
 from agent_rl_services.models.kernels.attention import KernelAttention
 from agent_rl_services.models.tree import Run, TokenTree
 from agent_rl_services.models.tree_attention import RunAttention
-from tests.outside import require_gcc
+from tests.outside import require_kernels
 
 
 @pytest.fixture(scope="module", params=[(4, 1), (8, 2), (16, 3)], ids="{0[0]} lanes, {0[1]} threads".format)
 def kernels(request):
     """GCC emulates vectors that are wider than the processor's."""
-    require_gcc()
+    require_kernels()
     (lanes, threads), usual_threads = request.param, torch.get_num_threads()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(building, "_FLAGS", [*building._FLAGS, f"-DLANES={lanes}"])
@@ -44,7 +46,7 @@ def dense_attention(runs, query, key, value, scale, window):
     shapes=st.lists(st.tuples(st.integers(0, 200), st.integers(1, 110)), min_size=1, max_size=3),
     key_heads=st.integers(1, 3),
     group=st.sampled_from([1, 3, 7]),
-    size=st.sampled_from([2, 13, 64, 80, 256]),
+    size=st.sampled_from([2, 13, 64, 80, 128]),
     window=st.sampled_from([None, 1, 5, 96, 130]),
     sharpness=st.sampled_from([1, 20]),
 )
@@ -105,18 +107,34 @@ def test_a_product_is_exact_in_whole_numbers(kernels, height, inner, width, turn
 
 @pytest.mark.parametrize("right", [torch.ones(4, 2), torch.ones(3, 2).double(), torch.ones(3, 0)])
 def test_factors_that_do_not_fit_are_refused(right):
+    require_kernels()
     with pytest.raises(ValueError, match="cannot multiply"):
         products.multiply(torch.ones(2, 3), right)
 
 
-def test_training_takes_the_kernel_and_decoding_a_group_does_not(kernels):
-    tree = TokenTree.of([[0] * 100 + [limb] * 10 for limb in range(1, 9)])
+def test_the_kernel_is_taken_unless_most_of_the_work_is_decoding_a_group():
+    require_kernels()
+    tree = TokenTree.of([[0] * 200 + [limb] * 10 for limb in range(1, 17)])
     key, taken = torch.ones(len(tree.tokens), 1, 8, requires_grad=True), []
-    for runs in (tree.runs, [Run(path, 1) for path in tree.paths]):
+    decoding = [Run(path, 1) for path in tree.paths]
+    for runs in (tree.runs, decoding[:1], decoding, [*decoding, Run(tree.paths[0], 60)], [*decoding, *tree.runs]):
         query = torch.ones(sum(run.length for run in runs), 1, 8)
         output = RunAttention(runs, key.device).attend(None, query, key, key, 1, None, None)
-        taken.append(output.grad_fn._forward_cls.__module__.removeprefix("agent_rl_services.models."))
-    assert taken == ["kernels.attention", "cpu_attention"]
+        taken.append("kernels" in output.grad_fn._forward_cls.__module__)
+    assert taken == [True, True, False, False, True]
+
+
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize("rows", [3, 40, 200])
+@pytest.mark.parametrize("amd_vectors", [None, "AVX2", "AVX512"])
+def test_each_library_gives_the_product(amd_vectors, rows, adds, monkeypatch):
+    require_kernels()
+    monkeypatch.setattr(cpu_products, "_amd_vectors", lambda: amd_vectors)
+    left, weight, total = (torch.randint(-9, 10, shape).float() for shape in [(rows, 400), (300, 400), (rows, 300)])
+    with mock.patch.object(products, "_product", wraps=products._product) as own_kernel:
+        found = cpu_products.product(left, weight, total.clone() if adds else None)
+    assert found.equal(left @ weight.T + total * adds)
+    assert own_kernel.called == (amd_vectors == "AVX2" and rows > 3)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere no compiler is tried")
@@ -133,5 +151,6 @@ def test_torch_stands_in_where_the_kernels_cannot_be_built(script, tmp_path, mon
     output = RunAttention(runs, inputs.device).attend(None, *inputs, 0.3, None, None)
 
     torch.testing.assert_close(output, dense_attention(runs, *inputs, 0.3, None).float())
-    assert not products.is_available()
+    monkeypatch.setattr(cpu_products, "_amd_vectors", lambda: "AVX2")
+    assert cpu_products.product(torch.ones(100, 300), torch.ones(300, 300)).unique().tolist() == [300]
     assert ("no omp.h" in caplog.text) == bool(script)

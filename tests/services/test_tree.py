@@ -11,7 +11,7 @@ from agent_rl_services.models.tree import TokenTree
 from agent_rl_services.models.tree_attention import RunAttention
 from agent_rl_services.settings import ModelSettings
 from tests import tiny
-from tests.outside import require_gcc
+from tests.outside import require_kernels
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_attention_and_its_gradients_are_those_of_one_dense_mask(value_size, dty
 
 @pytest.mark.parametrize("window", [None, 30])
 def test_blocks_see_what_the_kernel_sees(window, request):
-    require_gcc()
+    require_kernels()
     tree = TokenTree.of([[0] * 1100, *([0] * 20 + [limb] * 110 for limb in range(1, 4))])
     torch.manual_seed(0)
     arguments = None, *torch.randn(3, len(tree.tokens), 2, 8), 0.3, window, None

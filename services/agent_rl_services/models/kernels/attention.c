@@ -1,8 +1,8 @@
 // Float32 attention over the runs of a prefix tree, both ways.
 //
-// A task is a band of one run's queries, from all the heads that share one head of keys. It walks along the run's
-// path a block of keys at a time, so scores never leave the cache and no mask is stored. Scores are [keys][queries]:
-// each query has a vector lane to itself, and the softmax needs no sum across lanes.
+// A band is some of one run's queries, from all the heads that have one head of keys in common. It walks along the
+// run's path a block of keys at a time, so scores never leave the cache and no mask is stored.
+// Scores are [keys][queries]: each query has a vector lane to itself, and the softmax needs no sum across lanes.
 
 #include <float.h>
 #include <math.h>
@@ -15,37 +15,40 @@ typedef struct {
     int64_t length, path_length;
 } Run;
 
+// attention.py mirrors it, field by field.
 typedef struct {
     const Run *runs;
     const int64_t *paths;                 // The runs' paths, end to end.
     const float *query, *key, *value;     // [rows][heads][size], and twice [nodes][key_heads][size].
     float *output, *log_sums;             // As query, and [rows][heads].
     const float *of_output;               // Slopes, for the backward pass.
-    float *of_query, *of_key, *of_value;  // The last two have a copy for each thread, and start at 0.
-    int64_t run_count, nodes, heads, key_heads, size, window, threads;
+    float *of_query, *of_key, *of_value;  // The last two have a copy for each share, and start at 0.
+    int64_t run_count, nodes, heads, key_heads, size, window, threads, shares;
     float scale;
 } Problem;
 
 typedef struct {
     const int64_t *path;
-    int64_t key_head, count, width;  // Width is the count of queries in whole tiles.
-    int64_t first_key, end_key;      // The depths that any of its queries sees.
-    int64_t places[BAND];            // Each query's index in [rows][heads].
+    int64_t key_head, share;
+    int64_t count, width;        // Of its queries, and that in whole tiles.
+    int64_t first_key, end_key;  // The depths that any of its queries sees.
+    int64_t places[BAND];        // Each query's index in [rows][heads].
     int32_t depths[BAND];
 } Band;
 
 static Matrix per_query(float *first) { return by_rows(first, BAND); }
-static Floats spread(float x) { return x - (Floats){0}; }
+static Floats all_lanes(float x) { return x - (Floats){0}; }
 static Floats where(Ints is_so, Floats a, Floats b) { return (Floats)((is_so & (Ints)a) | (~is_so & (Ints)b)); }
 
 // For x up to about 0. With x = n ln 2 + r, it is 2^n times Taylor's series of e^r.
+// A sum with the rounder has no room for a fraction, and holds n in its lowest bits.
 static inline Floats exponential(Floats x) {
     const float rounder = 0x1.8p23f, ln2_high = 0x1.63p-1f, ln2_low = M_LN2 - ln2_high;
     Floats rounded = x * (float)M_LOG2E + rounder, n = rounded - rounder, r = x - n * ln2_high - n * ln2_low;
     Floats tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
     Floats series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * tail)));
-    Floats power = (Floats)(((Ints)rounded - (Ints)spread(rounder) + 127) << 23);
-    return where(x < -60, spread(0), series * power);  // Smaller ones would lead to subnormals, which are slow.
+    Floats power = (Floats)(((Ints)rounded - (Ints)all_lanes(rounder) + 127) << 23);
+    return where(x < -60, all_lanes(0), series * power);  // Smaller ones would lead to subnormals, which are slow.
 }
 
 // The band's queries, or their slopes, as [size][BAND].
@@ -73,7 +76,7 @@ static void add_rows(float *total, const Problem *p, const int64_t *places, int6
 
 // Finds the block's keys in [nodes][key_heads], and says how many they are.
 static int64_t find_keys(int64_t *places, const Problem *p, const Band *band, int64_t first_depth) {
-    int64_t count = least(BLOCK, band->end_key - first_depth);
+    int64_t count = min(BLOCK, band->end_key - first_depth);
     EACH(k, count) places[k] = band->path[first_depth + k] * p->key_heads + band->key_head;
     return count;
 }
@@ -82,9 +85,9 @@ static void hide_unseen(float scores[][BAND], const Problem *p, const Band *band
     EACH(k, count) {
         int32_t depth = first_depth + k, window = p->window;
         if (depth <= band->depths[0] && band->end_key - depth <= window) continue;
-        EVERY(LANES, q, band->width) {
+        STEPS(q, band->width, LANES) {
             Ints distance = *(Ints *)&band->depths[q] - depth;
-            AT(scores[k][q]) = where((distance >= 0) & (distance < window), AT(scores[k][q]), spread(-INFINITY));
+            AT(scores[k][q]) = where((distance >= 0) & (distance < window), AT(scores[k][q]), all_lanes(-INFINITY));
         }
     }
 }
@@ -103,10 +106,13 @@ static void forward_band(const Problem *p, const Band *band) {
         gather_rows(block, p, places, count, p->key);
         multiply(per_query(*scores), in_block, per_query(queries), count, size, band->width, false);
         hide_unseen(scores, p, band, depth, count);
-        EVERY(LANES, q, band->width) {
+        STEPS(q, band->width, LANES) {
             Floats top = AT(greatest[q]), sum = {0};
             EACH(k, count) top = where(AT(scores[k][q]) > top, AT(scores[k][q]), top);
-            EACH(k, count) sum += AT(scores[k][q]) = exponential(AT(scores[k][q]) - top);
+            EACH(k, count) {
+                AT(scores[k][q]) = exponential(AT(scores[k][q]) - top);
+                sum += AT(scores[k][q]);
+            }
             Floats shrinking = exponential(AT(greatest[q]) - top);
             EACH(d, size) AT(outputs[d * BAND + q]) *= shrinking;
             AT(sums[q]) = AT(sums[q]) * shrinking + sum;
@@ -116,15 +122,17 @@ static void forward_band(const Problem *p, const Band *band) {
         multiply(per_query(outputs), transposed(in_block), per_query(*scores), size, count, band->width, true);
     }
     EACH(q, band->count) {
-        float share = 1 / sums[q];
-        EACH(d, size) p->output[band->places[q] * size + d] = share * outputs[d * BAND + q];
+        float inverse = 1 / sums[q];
+        EACH(d, size) p->output[band->places[q] * size + d] = inverse * outputs[d * BAND + q];
         p->log_sums[band->places[q]] = greatest[q] + logf(sums[q]);
     }
 }
 
+// With weights P = softmax(scale Q K') and outputs O = P V, the slopes of the scores are
+// dS = scale P (dO V' - sum(dO O)). Then dQ = dS K, dK = dS' Q and dV = P' dO.
 static void backward_band(const Problem *p, const Band *band) {
     int64_t size = p->size, padded = in_whole_tiles(size), places[BLOCK];
-    int64_t own_copy = omp_get_thread_num() * p->nodes * p->key_heads * size;
+    int64_t own_copy = band->share * p->nodes * p->key_heads * size;
     SCRATCH queries[size * BAND], of_outputs[size * BAND], of_queries[size * BAND];
     SCRATCH query_rows[BAND * padded], of_output_rows[BAND * padded], block[BLOCK * padded];
     SCRATCH weights[BLOCK][BAND], of_scores[BLOCK][BAND], log_sums[BAND] = {0}, mean_slopes[BAND] = {0};
@@ -148,8 +156,9 @@ static void backward_band(const Problem *p, const Band *band) {
         gather_rows(block, p, places, count, p->key);
         multiply(per_query(*weights), in_block, per_query(queries), count, size, band->width, false);
         hide_unseen(weights, p, band, depth, count);
-        EACH(k, count) EVERY(LANES, q, band->width) {
-            Floats weight = AT(weights[k][q]) = exponential(AT(weights[k][q]) - AT(log_sums[q]));
+        EACH(k, count) STEPS(q, band->width, LANES) {
+            Floats weight = exponential(AT(weights[k][q]) - AT(log_sums[q]));
+            AT(weights[k][q]) = weight;
             AT(of_scores[k][q]) = (AT(of_scores[k][q]) - AT(mean_slopes[q])) * p->scale * weight;
         }
         multiply(per_query(of_queries), transposed(in_block), per_query(*of_scores), size, count, band->width, true);
@@ -161,24 +170,30 @@ static void backward_band(const Problem *p, const Band *band) {
     EACH(q, band->count) EACH(d, size) p->of_query[band->places[q] * size + d] = of_queries[d * BAND + q];
 }
 
-// Threads take the bands in turn, so each sum is added up in the same order every time.
+// Fills in the band that begins with the run's `first` query. The run's own first row is `row`.
+static void place_band(Band *band, const Problem *p, const Run *run, int64_t row, int64_t first) {
+    int64_t group = p->heads / p->key_heads;
+    band->count = min(BAND, run->length * group - first);
+    band->width = in_whole_tiles(band->count);
+    EACH(q, band->count) {
+        int64_t step = (first + q) / group;
+        band->places[q] = (row + step) * p->heads + band->key_head * group + (first + q) % group;
+        band->depths[q] = run->path_length - run->length + step;
+    }
+    band->first_key = band->depths[0] - min(band->depths[0], p->window - 1);
+    band->end_key = band->depths[band->count - 1] + 1;
+}
+
+// A head's bands are dealt out into shares. One thread takes a whole share, so its sums have one order.
 static void for_each_band(const Problem *p, void (*work)(const Problem *, const Band *)) {
-#pragma omp parallel num_threads(p->threads)
-    {
-        int64_t group = p->heads / p->key_heads, row = 0, task = 0;
-        Band band = {.path = p->paths};
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(p->threads)
+    EACH(key_head, p->key_heads) EACH(share, p->shares) {
+        Band band = {.path = p->paths, .key_head = key_head, .share = share};
+        int64_t row = 0, dealt = 0;
         for (const Run *run = p->runs; run < p->runs + p->run_count; run++) {
-            for (int64_t first = 0; first < run->length * group; first += BAND) EACH(key_head, p->key_heads) {
-                if (task++ % omp_get_num_threads() != omp_get_thread_num()) continue;
-                band.key_head = key_head, band.count = least(BAND, run->length * group - first);
-                band.width = in_whole_tiles(band.count);
-                EACH(q, band.count) {
-                    int64_t step = (first + q) / group;
-                    band.places[q] = (row + step) * p->heads + key_head * group + (first + q) % group;
-                    band.depths[q] = run->path_length - run->length + step;
-                }
-                band.first_key = band.depths[0] - least(band.depths[0], p->window - 1);
-                band.end_key = band.depths[band.count - 1] + 1;
+            STEPS(first, run->length * (p->heads / p->key_heads), BAND) {
+                if (dealt++ % p->shares != share) continue;
+                place_band(&band, p, run, row, first);
                 work(p, &band);
             }
             row += run->length, band.path += run->path_length;

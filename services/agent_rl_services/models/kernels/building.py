@@ -11,21 +11,23 @@ from pathlib import Path
 
 logger = logging.getLogger(__name__)
 
-_FLAGS = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+_FLAGS = ["-O3", "-march=native", "-fopenmp", "-fstack-clash-protection", "-shared", "-fPIC"]
+_PATIENCE_S = 60
 
 
 @functools.cache
 def library(name: str) -> ctypes.CDLL | None:
     """Only with GCC on Linux, whose OpenMP threads are torch's own. Two pools would spin against each other."""
     if sys.platform != "linux" or not (compiler := shutil.which("gcc")):
+        logger.info("The faster kernel for %s needs Linux and GCC, so torch's is used.", name)
         return None
     try:
         with tempfile.TemporaryDirectory() as folder:
             source, built = Path(__file__).with_name(f"{name}.c"), f"{folder}/{name}.so"
             command = [compiler, *_FLAGS, str(source), "-o", built, "-lm"]
-            subprocess.run(command, check=True, capture_output=True, errors="replace")
+            subprocess.run(command, check=True, capture_output=True, errors="replace", timeout=_PATIENCE_S)
             return ctypes.CDLL(built)
-    except (OSError, subprocess.CalledProcessError) as error:
-        cause = getattr(error, "stderr", "").strip() or error
+    except (OSError, subprocess.SubprocessError) as error:
+        cause = (getattr(error, "stderr", None) or str(error)).strip()
         logger.warning("The kernel for %s could not be built, so torch's slower one is used (%s).", name, cause)
         return None

@@ -5,6 +5,7 @@
 
 enum { PANEL_TILES = 3, PANEL_WIDTH = PANEL_TILES * TILE_WIDTH, PANEL_HEIGHT = 1536 };
 
+// products.py mirrors it, field by field.
 typedef struct {
     Matrix result, left, right;  // The result lies by rows.
     int64_t height, inner, width, threads;
@@ -23,7 +24,10 @@ static void copy_strip(float *strip, Matrix source, int64_t inner, int64_t width
 
 // For up to a tile of the result, which may end before a whole one would.
 static void multiply_within(Matrix c, Matrix a, Matrix b, int64_t height, int64_t inner, int64_t width, bool adds) {
-    if (width == TILE_WIDTH) return multiply(c, a, b, height, inner, width, adds);
+    if (width == TILE_WIDTH) {
+        multiply(c, a, b, height, inner, width, adds);
+        return;
+    }
     SCRATCH whole[TILE_HEIGHT][TILE_WIDTH];
     multiply(by_rows(*whole, TILE_WIDTH), a, b, height, inner, TILE_WIDTH, false);
     EACH(i, height) EACH(j, width) *entry(c, i, j) = whole[i][j] + (adds ? *entry(c, i, j) : 0);
@@ -31,23 +35,23 @@ static void multiply_within(Matrix c, Matrix a, Matrix b, int64_t height, int64_
 
 static void multiply_panel(Matrix c, Matrix a, Matrix b, int64_t height, int64_t inner, int64_t width, bool adds) {
     SCRATCH panel[inner * PANEL_WIDTH];
-    EVERY(TILE_WIDTH, j, width) copy_strip(panel + j * inner, from(b, 0, j), inner, least(TILE_WIDTH, width - j));
-    EVERY(TILE_HEIGHT, i, height) EVERY(TILE_WIDTH, j, width) {
-        int64_t rows = least(TILE_HEIGHT, height - i), columns = least(TILE_WIDTH, width - j);
+    STEPS(j, width, TILE_WIDTH) copy_strip(panel + j * inner, part_at(b, 0, j), inner, min(TILE_WIDTH, width - j));
+    STEPS(i, height, TILE_HEIGHT) STEPS(j, width, TILE_WIDTH) {
+        int64_t rows = min(TILE_HEIGHT, height - i), columns = min(TILE_WIDTH, width - j);
         Matrix strip = by_rows(panel + j * inner, TILE_WIDTH);
-        multiply_within(from(c, i, j), from(a, i, 0), strip, rows, inner, columns, adds);
+        multiply_within(part_at(c, i, j), part_at(a, i, 0), strip, rows, inner, columns, adds);
     }
 }
 
 // Each entry is summed by one thread in one order, whichever thread that is.
 void product(const Product *p) {
     // Each band of rows copies the panels anew, so rows are shared out only as far as the threads need more tasks.
-    int64_t bands = parts_of(parts_of(PANEL_WIDTH, p->width), 2 * p->threads);
-    int64_t band_height = parts_of(bands * TILE_HEIGHT, p->height) * TILE_HEIGHT;
+    int64_t bands = ceil_div(2 * p->threads, ceil_div(p->width, PANEL_WIDTH));
+    int64_t band_height = ceil_div(p->height, bands * TILE_HEIGHT) * TILE_HEIGHT;
 #pragma omp parallel for collapse(2) schedule(dynamic) num_threads(p->threads)
-    EVERY(band_height, i, p->height) EVERY(PANEL_WIDTH, j, p->width) EVERY(PANEL_HEIGHT, k, p->inner) {
+    STEPS(i, p->height, band_height) STEPS(j, p->width, PANEL_WIDTH) STEPS(k, p->inner, PANEL_HEIGHT) {
         multiply_panel(
-            from(p->result, i, j), from(p->left, i, k), from(p->right, k, j), least(band_height, p->height - i),
-            least(PANEL_HEIGHT, p->inner - k), least(PANEL_WIDTH, p->width - j), p->adds || k > 0);
+            part_at(p->result, i, j), part_at(p->left, i, k), part_at(p->right, k, j), min(band_height, p->height - i),
+            min(PANEL_HEIGHT, p->inner - k), min(PANEL_WIDTH, p->width - j), p->adds || k > 0);
     }
 }

@@ -1,6 +1,5 @@
 // Vectors as wide as the processor's, and a product of matrices that are small enough for its cache.
 
-#include <omp.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
@@ -23,7 +22,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 
 #define AT(place) (*(Floats *)&(place))
 #define EACH(i, count) for (int64_t i = 0; i < (count); i++)
-#define EVERY(step, i, count) for (int64_t i = 0; i < (count); i += (step))
+#define STEPS(i, count, step) for (int64_t i = 0; i < (count); i += (step))
 #define SCRATCH _Alignas(64) float
 
 typedef struct {
@@ -31,14 +30,14 @@ typedef struct {
     int64_t down, across;  // The distances to the next row and to the next column.
 } Matrix;
 
-static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t parts_of(int64_t size, int64_t count) { return (count + size - 1) / size; }
-static inline int64_t in_whole_tiles(int64_t count) { return parts_of(TILE_WIDTH, count) * TILE_WIDTH; }
+static inline int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static inline int64_t in_whole_tiles(int64_t count) { return ceil_div(count, TILE_WIDTH) * TILE_WIDTH; }
 
 static inline Matrix by_rows(float *first, int64_t width) { return (Matrix){first, width, 1}; }
 static inline Matrix transposed(Matrix m) { return (Matrix){m.first, m.across, m.down}; }
 static inline float *entry(Matrix m, int64_t row, int64_t column) { return m.first + row * m.down + column * m.across; }
-static inline Matrix from(Matrix m, int64_t row, int64_t column) {
+static inline Matrix part_at(Matrix m, int64_t row, int64_t column) {
     return (Matrix){entry(m, row, column), m.down, m.across};
 }
 
@@ -61,10 +60,11 @@ static inline __attribute__((always_inline)) void multiply_tile(
 // c[height][width] = a[height][inner] b[inner][width], or += if it adds. b and c lie by rows, in whole tiles.
 static __attribute__((noinline)) void multiply(
     Matrix c, Matrix a, Matrix b, int64_t height, int64_t inner, int64_t width, bool adds) {
-    EVERY(TILE_WIDTH, j, width) {
+    STEPS(j, width, TILE_WIDTH) {
         int64_t i = 0;
-#define WHILE_THEY_FIT(rows) \
-    for (; i + rows <= height; i += rows) multiply_tile(from(c, i, j), from(a, i, 0), from(b, 0, j), rows, inner, adds)
+#define WHILE_THEY_FIT(rows)              \
+    for (; i + rows <= height; i += rows) \
+        multiply_tile(part_at(c, i, j), part_at(a, i, 0), part_at(b, 0, j), rows, inner, adds)
         WHILE_THEY_FIT(TILE_HEIGHT);
         WHILE_THEY_FIT(4);
         WHILE_THEY_FIT(2);
