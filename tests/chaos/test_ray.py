@@ -1,4 +1,4 @@
-"""Training on a Ray cluster of two nodes on loopback, one of which is removed in mid-run."""
+"""Training on a Ray cluster of two nodes on loopback, one of which is replaced in mid-run."""
 
 import importlib.util
 import threading
@@ -12,6 +12,8 @@ from tests.chaos import scenario
 from tests.outside import require
 
 STEPS = 5
+# Ray spreads actors only as a rule. With room for one worker on a node, each of the two must hold one.
+NODE = {"num_cpus": 1, "num_gpus": 0, "node_ip_address": "127.0.0.1", "object_store_memory": 80 * 2**20}
 
 
 def test_workers_follow_the_backlog_within_their_bounds():
@@ -31,11 +33,10 @@ def ray_cluster(monkeypatch):
     assert not ray_constants.ENABLE_RAY_CLUSTER
     # Even with the dashboard and usage reports off, this process would ask cloud metadata addresses where it runs.
     monkeypatch.setattr(node.Node, "start_api_server", lambda *_, **__: None)
-    cluster = Cluster()
-    options = {"num_cpus": 0, "num_gpus": 0, "node_ip_address": "127.0.0.1", "object_store_memory": 80 * 2**20}
+    cluster = Cluster(shutdown_at_exit=False)  # Its signal handlers would keep a thread from adding a node.
     try:
-        cluster.add_node(**options, include_dashboard=False, no_monitor=True)
-        yield cluster, cluster.add_node(**options)
+        cluster.add_node(**NODE, include_dashboard=False, no_monitor=True)
+        yield cluster, cluster.add_node(**NODE)
     finally:
         cluster.shutdown()
 
@@ -59,9 +60,10 @@ def test_a_run_finishes_after_losing_a_node(tmp_path, ray_cluster, postgres_serv
         while not over.wait(0.1):
             if (tmp_path / "payments.log").exists():
                 with ReplayStore(store) as opened:
-                    if opened.sql("SELECT step FROM uses LIMIT 1") and (actors := actors_of(doomed)):
-                        lost.extend(actors)
+                    if opened.sql("SELECT step FROM uses LIMIT 1") and "WorkerActor" in actors_of(doomed):
+                        lost.extend(actors_of(doomed))
                         cluster.remove_node(doomed, allow_graceful=False)
+                        cluster.add_node(**NODE)
                         return
 
     def one_move(body):
@@ -79,7 +81,7 @@ def test_a_run_finishes_after_losing_a_node(tmp_path, ray_cluster, postgres_serv
             "tools.services = { tally.use = ['tally.py'], payments.use = ['payments.py'] }",
             "tools.reconnect_s = 300",
             f"engine = {{ kind = 'vllm', url = '{server.url}', outage_s = 900 }}",
-            f"cluster = {{ address = '{cluster.address}', worker_cpus = 0, tool_replicas = 1, tool_cpus = 0 }}",
+            f"cluster = {{ address = '{cluster.address}', worker_cpus = 1, tool_replicas = 1, tool_cpus = 0 }}",
         )
         remover = threading.Thread(target=remove_node, args=[store])
         remover.start()
