@@ -3,7 +3,6 @@
 import functools
 import platform
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,9 +37,10 @@ _OWN = _Library(own_kernel.multiply, own_kernel.add_product, range(8, 65))
 @functools.cache
 def _amd_vectors() -> str | None:
     """MKL keeps its best kernels for Intel's processors."""
-    maker = platform.processor()
-    with suppress(OSError):
+    try:
         maker = Path("/proc/cpuinfo").read_text()
+    except OSError:
+        maker = platform.processor()
     return torch.backends.cpu.get_cpu_capability() if "AuthenticAMD" in maker else None
 
 
