@@ -30,6 +30,12 @@ _START = """async seed => {
 _RESULT = "window.__agentRl?.isTask && WOB_DONE_GLOBAL ? WOB_RAW_REWARD_GLOBAL : null"
 
 
+def page_and_seed(task: Task, seed: int) -> tuple[str, str]:
+    """Return the name of a task's page and the seed that generates it, which is the task's own if it has one."""
+    own_seed = task.data.get("seed")
+    return miniwob_page(task.data["miniwob"]), str(seed if own_seed in (None, "") else own_seed)
+
+
 class MiniWob:
     """Opens MiniWoB++ tasks, and serves their pages."""
 
@@ -39,13 +45,11 @@ class MiniWob:
 
     @asynccontextmanager
     async def open_task(self, task: Task, seed: int) -> AsyncIterator[TaskPage]:
-        """Open a task's page. The task's own `seed` generates the page, if it has one."""
-        name, origin = miniwob_page(task.data["miniwob"]), self._origin()
-        own_seed = task.data.get("seed")
+        (name, page_seed), origin = page_and_seed(task, seed), self._origin()
         async with self._chromium.context([origin], _SIZE) as context:
             tabs = await Tabs.open(context, [origin], self._settings)
             await tabs.page.goto(f"{origin}/miniwob/{name}.html")
-            instruction = await tabs.page.evaluate(_START, str(seed if own_seed in (None, "") else own_seed))
+            instruction = await tabs.page.evaluate(_START, page_seed)
             await tabs.settle()
             yield _MiniWobPage(tabs, instruction, self._settings)
 

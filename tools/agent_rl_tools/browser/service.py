@@ -3,8 +3,16 @@
 import asyncio
 import functools
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, contextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    aclosing,
+    asynccontextmanager,
+    closing,
+    contextmanager,
+)
 from typing import Any
+from weakref import WeakValueDictionary
 
 from agent_rl_proto.errors import UserError, describe
 from agent_rl_proto.records import Ending, Task
@@ -13,8 +21,9 @@ from agent_rl_tools.browser.chromium import Chromium
 from agent_rl_tools.browser.episode import BrowserEpisode
 from agent_rl_tools.browser.hooks import Hooks
 from agent_rl_tools.browser.masking import Secrets
-from agent_rl_tools.browser.miniwob import MiniWob
+from agent_rl_tools.browser.miniwob import MiniWob, page_and_seed
 from agent_rl_tools.browser.settings import BrowserSettings
+from agent_rl_tools.browser.sharing import SharedEpisode, SharedTask
 from agent_rl_tools.browser.site import Site
 from agent_rl_tools.decorator import tool
 from agent_rl_tools.environment import Environment
@@ -35,6 +44,7 @@ class BrowserService:
         self._site = Site(self.chromium, settings, hooks, self.secrets)
         self._miniwob = MiniWob(self.chromium, settings)
         self._slots = asyncio.Semaphore(settings.slots)
+        self._shared: WeakValueDictionary[tuple[str, str], SharedTask] = WeakValueDictionary()
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[list[type[Environment]]]:
@@ -52,6 +62,13 @@ class BrowserService:
         async with self._slots, source.open_task(task, seed) as task_page:
             yield BrowserEpisode(task_page, self.settings, self.secrets)
 
+    def join(self, task: Task, seed: int) -> AbstractAsyncContextManager[BrowserEpisode | SharedEpisode]:
+        """Open an agent's episode. A site's episodes never share pages, since its server has to see each action."""
+        if not (self.settings.deterministic and task.data.get("miniwob")):
+            return self.open_episode(task, seed)
+        shared = SharedTask(functools.partial(self.open_episode, task, seed))
+        return self._shared.setdefault(page_and_seed(task, seed), shared).join()
+
     @contextmanager
     def translated_errors(self) -> Iterator[None]:
         """Convert exceptions to ToolUnavailable or ScoreFailed, with secrets masked.
@@ -68,7 +85,7 @@ class BrowserService:
 
 class _Browser(Environment):
     service: BrowserService
-    _episode: BrowserEpisode
+    _episode: BrowserEpisode | SharedEpisode
 
     def __init__(self) -> None:
         self._stack = AsyncExitStack()
@@ -98,7 +115,7 @@ class _Browser(Environment):
             await self._stack.aclose()
 
     async def _begin(self, task: Task, seed: int) -> ToolResult:
-        self._episode = await self._stack.enter_async_context(self.service.open_episode(task, seed))
+        self._episode = await self._stack.enter_async_context(self.service.join(task, seed))
         return await self._episode.begin()
 
 

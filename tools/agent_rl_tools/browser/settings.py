@@ -50,7 +50,8 @@ class BrowserSettings(Settings):
     dialogs: Literal["accept", "dismiss"] = "accept"
     """How the browser answers `alert`, `confirm` and `prompt` dialogs. The agent is told what they said."""
     deterministic: bool = False
-    """Whether the same calls on the same task always lead to the same pages."""
+    """Whether the same calls on the same task always lead to the same pages. If so, the concurrent episodes of a
+    MiniWoB++ task share a page for as long as they take the same actions."""
     miniwob_reward: Literal["success", "raw"] = "success"
     """The reward on MiniWoB++ pages. `success` gives 1 for a full solution and 0 otherwise. `raw` gives the page's own
     reward, from -1 to 1."""
