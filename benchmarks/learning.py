@@ -23,17 +23,14 @@ def browser_rl(options: Options) -> Result:
 
 
 def textworld(options: Options) -> Result:
-    return gain_over_sft(options.train("textworld", "textworld"))
+    return gain_over_sft(options.train("textworld", "textworld", "eval.every=18"))
 
 
 def turn_credit(options: Options) -> Result:
-    """Give `turn` half as many episodes as `grpo`, in a game whose coin is up to two rooms away from its box."""
-    game = (
-        "textworld-express://mapreader?numLocations=4&maxDistanceApart=2&maxDistractorItemsPerLocation=0&includeDoors=0"
-    )
-    keys = [f"tasks.train={game}", f"tasks.eval={game}&reward=win&split=test&count=100", "rollout.max_turns=10"]
-    turn = options.train("turn-credit/turn", "textworld", *keys, "learn.steps=16")
-    grpo = options.train("turn-credit/grpo", "textworld", *keys, "learn.steps=32", "learn.advantage=grpo")
+    """Give `turn` half as many episodes as `grpo`."""
+    recipe = HERE / "learning_turn_credit.toml"
+    turn = options.train("turn-credit/turn", recipe, "learn.steps=8")
+    grpo = options.train("turn-credit/grpo", recipe, "learn.steps=16", "learn.advantage=grpo")
     over_grpo = compared(*([(run, "after") for run in runs] for runs in (grpo, turn)))
     against = {"turn_minus_grpo": over_grpo["gain"], "turn_minus_grpo_interval": over_grpo["gain_interval"]}
     return gain_over_sft(turn) | {"grpo": gain_over_sft(grpo), **against}
@@ -44,10 +41,15 @@ def mixed(options: Options) -> Result:
 
 
 def xquad(options: Options) -> Result:
-    """Train `search` with three hits for each query, so that more answers can be found, and then by RL alone."""
-    keys = [f"tasks.train={options.xquad}", "tools.search.top_k=3", "rollout.group_size=8", "learn.max_minutes=26"]
-    keys += ["learn.steps=80", "learn.tasks_per_step=8", "learn.learning_rate=1.5e-4", "learn.max_kl=0.03"]
-    return gain_over_sft(options.train("xquad", "search", *keys, "learn.demonstration_weight=0"))
+    """Train `search` with three hits for each query, so that more answers can be found, and with more RL."""
+    keys = [f"tasks.train={options.xquad}", "tools.search.top_k=3", "rollout.group_size=8", "rollout.temperature=0.8"]
+    keys += [
+        "learn.steps=72",
+        "learn.tasks_per_step=12",
+        "learn.learning_rate=1.5e-4",
+        "learn.demonstration_weight=0.5",
+    ]
+    return gain_over_sft(options.train("xquad", "search", *keys))
 
 
 EXPERIMENTS: dict[str, Callable[[Options], Result]] = {

@@ -249,9 +249,9 @@ def test_an_empty_value_takes_back_an_optional_key():
 
 
 def test_replacing_a_built_in_recipes_method_drops_its_parameters():
-    assert load("learn.advantage=turn", source="browser-rl").learn.advantage_params == {"gamma": 0.9}
-    learn = load("learn.advantage=grpo", source="browser-rl").learn
-    assert (learn.advantage_params, learn.sampler_params["by"]) == ({}, "miniwob")
+    assert load("learn.advantage=batch_td", source="textworld").learn.advantage_params == {"gamma": 0.5}
+    learn = load("learn.advantage=grpo", source="textworld").learn
+    assert (learn.advantage_params, learn.schedule) == ({}, "linear")
 
 
 def test_browser_rl_has_the_warm_up_of_browser_and_no_demonstration_of_its_own_pages():

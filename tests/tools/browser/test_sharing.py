@@ -4,6 +4,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import pytest
 
 from agent_rl_proto.records import Task
+from agent_rl_tools.browser import sharing
 from agent_rl_tools.browser.service import BrowserService
 from agent_rl_tools.browser.settings import BrowserSettings
 from agent_rl_tools.errors import ToolUnavailable
@@ -12,12 +13,12 @@ BOXES = Task(id="boxes", data={"miniwob": "click-checkboxes", "seed": 3})
 
 
 class CountingService(BrowserService):
-    opened = 0
+    opened = ()
 
     @asynccontextmanager
-    async def open_episode(self, task, seed):
-        self.opened += 1
-        async with super().open_episode(task, seed) as episode:
+    async def _open_page(self, task, seed):
+        async with super()._open_page(task, seed) as episode:
+            self.opened += (episode,)
             yield episode
 
 
@@ -40,6 +41,7 @@ def solution(first):
     return [*first.text.rpartition("\nSelect ")[2].removesuffix(" and click Submit.").split(", "), "Submit"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("contexts", [2, 16])
 async def test_shared_episodes_see_and_score_what_they_would_alone(chromium, contexts):
     async with serving() as alone:
@@ -50,13 +52,7 @@ async def test_shared_episodes_see_and_score_what_they_would_alone(chromium, con
     assert [score for _, score in expected] == [1, 1, 1, 0, 0, 1]
 
     async with serving(deterministic=True, contexts=contexts) as shared:
-        turns = asyncio.Semaphore(contexts)  # The tool client admits as many episodes as there are contexts.
-
-        async def in_turn(plan):
-            async with turns:
-                return await play(shared, BOXES, plan)
-
-        assert await asyncio.gather(*map(in_turn, plans)) == expected
+        assert await asyncio.gather(*(play(shared, BOXES, plan) for plan in plans)) == expected
 
 
 async def test_equal_episodes_open_one_page_and_a_refused_action_needs_no_other(chromium):
@@ -67,7 +63,7 @@ async def test_equal_episodes_open_one_page_and_a_refused_action_needs_no_other(
             assert (await episode.act("click", {"element": f"Absent {number}"})).is_error
         results = await asyncio.gather(*(episode.act("click", {"element": 1}) for episode in episodes))
         assert all("(checked" in result.text for result in results)
-        assert service.opened == 1
+        assert len(service.opened) == 1
 
 
 async def test_a_task_without_a_seed_shares_no_page_between_episode_seeds(chromium):
@@ -84,3 +80,26 @@ async def test_an_outage_is_not_shared_as_a_result(chromium):
         with pytest.raises(ToolUnavailable):
             await one.act("click", {"element": 1})
         assert "(checked" in (await other.act("click", {"element": 1})).text
+
+
+async def test_a_crashed_page_ends_only_the_episode_that_used_it(chromium):
+    async with serving(deterministic=True) as service, service.join(BOXES, 0) as one, service.join(BOXES, 0) as other:
+        await one.begin(), await other.begin()
+        page = service.opened[0].task_page.tabs.page
+        async with page.expect_event("crash"):
+            with pytest.raises(Exception, match=r"ERR_ABORTED|crash"):
+                await page.goto("chrome://crash")
+        assert (await one.act("click", {"element": 1})).text == "The page crashed."
+        assert "(checked" in (await other.act("click", {"element": 1})).text
+
+
+async def test_an_action_that_hangs_does_not_hold_up_another_episode(chromium, monkeypatch):
+    monkeypatch.setattr(sharing, "_MAX_WAIT_S", 0.1)
+    async with serving(deterministic=True) as service, service.join(BOXES, 0) as one, service.join(BOXES, 0) as other:
+        await one.begin(), await other.begin()
+        monkeypatch.setattr(service.opened[0], "act", lambda *_: asyncio.Event().wait())
+        hanging = asyncio.create_task(one.act("click", {"element": 2}))
+        await asyncio.sleep(0)
+        assert "(checked" in (await other.act("click", {"element": 1})).text
+        hanging.cancel()
+        await asyncio.wait([hanging])

@@ -57,6 +57,13 @@ async def test_textworld(games, tmp_path, monkeypatch):
         assert gold[0] in replies(helped)[0].rpartition("Commands: ")[2]
 
 
+async def test_a_gold_path_does_not_ask_again_for_what_the_first_observation_shows(games):
+    require(shutil.which("java"), "Java is not installed")
+    async with games("textworld-express://mapreader?numLocations=3&maxDistanceApart=1&includeDoors=0") as world:
+        won = await world.solve(world.train[0])
+    assert (won.success, won.turns[0].text) == (True, "read map")
+
+
 async def test_textworld_express(games):
     require(shutil.which("java"), "Java is not installed")
     source = "textworld-express://twc?numLocations=1&numItemsToPutAway=1&includeDoors=0"

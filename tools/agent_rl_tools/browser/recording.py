@@ -5,7 +5,7 @@ import json
 import logging
 from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ class Recorder(BrowserService):
 
     def __init__(self, settings: BrowserSettings, *, headed: bool = True) -> None:
         super().__init__(settings, headed=headed)
+        self.shares_pages = False  # A person acts in the episode's own window.
         self.recorded: RecordedEpisode | None = None
 
     @asynccontextmanager
@@ -36,10 +37,6 @@ class Recorder(BrowserService):
             self.recorded = RecordedEpisode(plain.task_page, self.settings, self.secrets)
             await self.recorded.start_recording()
             yield self.recorded
-
-    def join(self, task: Task, seed: int) -> AbstractAsyncContextManager[BrowserEpisode]:
-        """Open an episode that has a window of its own, since a person acts in it."""
-        return self.open_episode(task, seed)
 
 
 class RecordedEpisode(BrowserEpisode):

@@ -3,14 +3,7 @@
 import asyncio
 import functools
 from collections.abc import AsyncIterator, Iterator
-from contextlib import (
-    AbstractAsyncContextManager,
-    AsyncExitStack,
-    aclosing,
-    asynccontextmanager,
-    closing,
-    contextmanager,
-)
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -44,6 +37,7 @@ class BrowserService:
         self._site = Site(self.chromium, settings, hooks, self.secrets)
         self._miniwob = MiniWob(self.chromium, settings)
         self._slots = asyncio.Semaphore(settings.slots)
+        self.shares_pages = settings.deterministic
         self._shared: WeakValueDictionary[tuple[str, str], SharedTask] = WeakValueDictionary()
 
     @asynccontextmanager
@@ -58,16 +52,25 @@ class BrowserService:
 
     @asynccontextmanager
     async def open_episode(self, task: Task, seed: int) -> AsyncIterator[BrowserEpisode]:
-        source = self._miniwob if task.data.get("miniwob") else self._site
-        async with self._slots, source.open_task(task, seed) as task_page:
-            yield BrowserEpisode(task_page, self.settings, self.secrets)
+        async with self._slots, self._open_page(task, seed) as episode:
+            yield episode
 
-    def join(self, task: Task, seed: int) -> AbstractAsyncContextManager[BrowserEpisode | SharedEpisode]:
+    @asynccontextmanager
+    async def join(self, task: Task, seed: int) -> AsyncIterator[BrowserEpisode | SharedEpisode]:
         """Open an agent's episode. A site's episodes never share pages, since its server has to see each action."""
-        if not (self.settings.deterministic and task.data.get("miniwob")):
-            return self.open_episode(task, seed)
-        shared = SharedTask(functools.partial(self.open_episode, task, seed))
-        return self._shared.setdefault(page_and_seed(task, seed), shared).join()
+        if self.shares_pages and task.data.get("miniwob"):
+            new = SharedTask(functools.partial(self._open_page, task, seed))
+            async with self._slots, self._shared.setdefault(page_and_seed(task, seed), new).join() as shared:
+                yield shared
+        else:
+            async with self.open_episode(task, seed) as episode:
+                yield episode
+
+    @asynccontextmanager
+    async def _open_page(self, task: Task, seed: int) -> AsyncIterator[BrowserEpisode]:
+        source = self._miniwob if task.data.get("miniwob") else self._site
+        async with source.open_task(task, seed) as task_page:
+            yield BrowserEpisode(task_page, self.settings, self.secrets)
 
     @contextmanager
     def translated_errors(self) -> Iterator[None]:

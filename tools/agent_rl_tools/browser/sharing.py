@@ -9,12 +9,15 @@ import asyncio
 import json
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from agent_rl_tools.browser.episode import BrowserEpisode
+from agent_rl_tools.errors import ScoreFailed, ToolUnavailable
 from agent_rl_tools.results import ToolResult
+
+_MAX_WAIT_S = 15
 
 OpenPage = Callable[[], AbstractAsyncContextManager[BrowserEpisode]]
 _History = tuple[str, ...]
@@ -26,19 +29,20 @@ class _Outcome:
     history: _History
     result: ToolResult
     score: Any
-    """The score of an episode that ends here."""
+    """The score of an episode that ends here, or the ScoreFailed that scoring it raised."""
 
 
 @dataclass
 class _Page:
     episode: BrowserEpisode
     stack: AsyncExitStack
-    history: _History = ()
+    history: _History
 
 
 @dataclass
 class _State:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Calls take turns, so that those which the page refuses can all use one page."""
     outcomes: dict[str | None, _Outcome] = field(default_factory=dict)
     """The outcome of each call that was made in this state. The first observation is under None."""
 
@@ -67,44 +71,70 @@ class SharedTask:
 
     async def outcome(self, last: _Outcome | None, call: str | None) -> _Outcome:
         """Return the outcome of the call that follows `last`, or with neither the first observation."""
-        history = last.history if last else ()
-        state = self._states[history]
-        async with state.lock:
-            if call not in state.outcomes:
-                state.outcomes[call] = await self._compute(history, call, last.result.state_key if last else None)
-            return state.outcomes[call]
+        state = self._states[last.history if last else ()]
+        if call not in state.outcomes:
+            async with _held_if_free_soon(state.lock):
+                if call not in state.outcomes:
+                    outcome = await self._compute(last, call)
+                    if _is_fault(outcome.result):
+                        return outcome
+                    state.outcomes[call] = outcome
+        return state.outcomes[call]
 
-    async def _compute(self, history: _History, call: str | None, state_key: str | None) -> _Outcome:
-        on_the_way = [page for page in self._idle if page.history == history[: len(page.history)]]
-        page = max(on_the_way, key=lambda page: len(page.history), default=None)
-        if page:
-            self._idle.remove(page)
+    async def _compute(self, last: _Outcome | None, call: str | None) -> _Outcome:
+        history = last.history if last else ()
         self._busy += 1
         try:
-            async with AsyncExitStack() as stack:  # A page on which anything fails is closed.
-                if page is None:
-                    await self._close_surplus()
-                    page = _Page(await stack.enter_async_context(self._open_page()), stack)
-                    if call:
-                        await page.episode.begin()
-                else:
-                    await stack.enter_async_context(page.stack)
-                for missing in history[len(page.history) :]:
-                    await page.episode.act(*json.loads(missing))
-                result = await (page.episode.act(*json.loads(call)) if call else page.episode.begin())
-                was_refused = result.is_error and not result.done and result.state_key == state_key
-                outcome = _Outcome(
-                    (*history, call) if call and not was_refused else history, result, await page.episode.score(None)
-                )
-                if not result.done:
-                    self._idle.append(_Page(page.episode, stack.pop_all(), outcome.history))
+            async with AsyncExitStack() as stack:  # This closes the page, unless it is kept below.
+                episode = await self._page_at(history, stack, is_first=call is None)
+                result = await (episode.act(*json.loads(call)) if call else episode.begin())
+                was_refused = last and result.is_error and result.state_key == last.result.state_key is not None
+                history = (*history, call) if call and not was_refused else history
+                try:
+                    score = await episode.score(None)
+                except ScoreFailed as error:
+                    score = error
+                if not (result.done or _is_fault(result)):
+                    self._idle.append(_Page(episode, stack.pop_all(), history))
         finally:
             self._busy -= 1
-        return outcome
+        return _Outcome(history, result, score)
+
+    async def _page_at(self, history: _History, stack: AsyncExitStack, *, is_first: bool) -> BrowserEpisode:
+        """Take the idle page that is furthest along this history, or open one, and repeat the calls that it lacks."""
+        on_the_way = [page for page in self._idle if page.history == history[: len(page.history)]]
+        if page := max(on_the_way, key=lambda page: len(page.history), default=None):
+            self._idle.remove(page)
+            await stack.enter_async_context(page.stack)
+            episode, done = page.episode, len(page.history)
+        else:
+            await self._close_surplus()
+            episode, done = await stack.enter_async_context(self._open_page()), 0
+            if not is_first:
+                await episode.begin()
+        for call in history[done:]:
+            if (await episode.act(*json.loads(call))).state_key is None:
+                raise ToolUnavailable("the page ended or crashed while the episode's earlier actions were repeated")
+        return episode
 
     async def _close_surplus(self) -> None:
         while self._idle and len(self._idle) + self._busy > self._episodes:
             await self._idle.pop(0).stack.aclose()
+
+
+def _is_fault(result: ToolResult) -> bool:
+    """Return whether the page crashed or could not be read, which need not happen to the next episode."""
+    return result.is_error and result.state_key is None
+
+
+@asynccontextmanager
+async def _held_if_free_soon(lock: asyncio.Lock) -> AsyncIterator[None]:
+    """Hold a lock, or go on without it if that takes long, so that a call never times out because of another's."""
+    async with AsyncExitStack() as stack:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_MAX_WAIT_S):
+                await stack.enter_async_context(lock)
+        yield
 
 
 class SharedEpisode:
@@ -125,4 +155,6 @@ class SharedEpisode:
         return self._last.result
 
     async def score(self, final_text: str | None) -> Any:
+        if isinstance(self._last.score, ScoreFailed):
+            raise self._last.score
         return self._last.score

@@ -6,6 +6,7 @@ So an episode is only its list of actions, which are replayed if another episode
 
 import functools
 import hashlib
+import itertools
 import shutil
 import sys
 import threading
@@ -26,6 +27,8 @@ from agent_rl_tools.standard.catalog import PACKAGES
 from agent_rl_tools.standard.game import Setup, compact, final_rewards, first_command, with_actions
 
 _FOLDS = ("train", "dev", "test")
+_SHOWN_AT_THE_START = ("task", "look around")
+"""Commands that open a gold path, and would only repeat the first observation."""
 _IN_USE = threading.Lock()
 
 
@@ -74,7 +77,7 @@ class TextWorldExpress(Environment):
     def gold_path(self) -> list[str]:
         with self._engine(with_gold_path=True) as engine:
             path = list(engine.getGoldActionSequence())
-        return path[1:] if path[:1] == ["look around"] else path  # The first view has shown the same.
+        return list(itertools.dropwhile(_SHOWN_AT_THE_START.__contains__, path))
 
     @contextmanager
     def _engine(self, *, with_gold_path: bool = False) -> Iterator[Any]:

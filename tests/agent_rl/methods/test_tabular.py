@@ -1,10 +1,11 @@
-"""Q-iteration on a group's state keys, and the loss that imitates the turns it favors."""
+"""The advantages from a table of a group's Q values, and the loss that imitates the turns they favor."""
 
 import pytest
 
 from agent_rl.methods import Batch
-from agent_rl.methods.advantages.tabular_q import tabular_q
+from agent_rl.methods.advantages.tabular import batch_td, tabular_q
 from agent_rl.methods.losses.weighted_sft import crr
+from tests.support.bandit import paying
 from tests.support.builders import episode, step
 from tests.support.stored import offline, store_with, walked
 
@@ -13,8 +14,8 @@ def path(*moves, **fields):
     return episode(*(step(reward, state=state, text=action) for state, action, reward in moves), **fields)
 
 
-def advantages(*episodes):
-    found = tabular_q([episodes], gamma=0.5)
+def advantages(*episodes, method=tabular_q):
+    found = method([episodes], gamma=0.5)
     return [found[own.id] for own in episodes]
 
 
@@ -54,3 +55,39 @@ def test_the_policy_learns_the_short_way_from_logs_whose_success_wastes_its_turn
     filtered = bandit.train(**offline(source, learn__loss="sft", learn__steps=12))
     assert stitched.probabilities("q1")["a"] > 0.8 > 0.4 > filtered.probabilities("q1")["a"]
     assert stitched.probabilities("q2")["c"] > 0.8
+
+
+def test_batch_td_does_not_blame_a_good_action_for_a_later_mistake():
+    won = path(("hall", "up", 0), ("attic", "take", 1))
+    slipped = path(("hall", "up", 0), ("attic", "jump", 0))
+    left = path(("hall", "quit", 0))
+    # V is 0.5 in the attic, so going up is worth 0.25 in both episodes.
+    assert advantages(won, slipped, left, method=batch_td) == [[0.125, 1], [0.125, -1], [-0.25]]
+
+
+def test_batch_td_gives_equal_episodes_no_advantage_even_if_they_waste_turns():
+    episodes = [path(("hall", "wait", 0), ("hall", "up", 0), ("attic", "take", 1)) for _ in range(3)]
+    assert advantages(*episodes, method=batch_td) == [[0, 0, 0]] * 3
+
+
+def test_batch_td_compares_a_turn_that_has_no_peer_with_a_wasted_turn():
+    alone = path(("hall", "up", 0), ("attic", "wait", 0), ("attic", "take", 1))
+    # In the attic V = (0.5 V + 1) / 2 = 2/3, so waiting there and going there are both worth 1/3.
+    found = advantages(alone, path(("hall", "quit", 0)), method=batch_td)
+    assert found == [pytest.approx([1 / 3, 0, 2 / 3]), pytest.approx([-1 / 3])]
+
+
+def test_stalling_until_the_turn_limit_earns_a_final_reward_only_once():
+    stalled = path(("desk", "wait", 0), reward=1, reason="max_turns")
+    stalled.turns[0].next_state = "desk"
+    assert advantages(stalled, path(("desk", "finish", 0), reward=1), method=batch_td) == [[0], [0]]
+
+
+def test_batch_td_counts_a_turn_that_forks_share_once():
+    parent, left = path(("hall", "up", 0), ("attic", "take", 1)), path(("hall", "quit", 0))
+    forks = [path(("hall", "up", 0), ("attic", "take", 1), fork_parent=parent.id, shared_turns=1) for _ in range(3)]
+    assert advantages(parent, left, *forks, method=batch_td)[:2] == [[0.5, 0], [-0.5]]
+
+
+def test_the_policy_learns_the_rewarded_answer_with_batch_td(bandit):
+    assert bandit.train(paying(c=1), learn__advantage="batch_td", learn__steps=10).probabilities()["c"] > 0.8
