@@ -30,7 +30,7 @@ def turn_credit(options: Options) -> Result:
     """Give `turn` half as many episodes as `grpo`."""
     recipe = HERE / "learning_turn_credit.toml"
     turn = options.train("turn-credit/turn", recipe, "learn.steps=8")
-    grpo = options.train("turn-credit/grpo", recipe, "learn.steps=16", "learn.advantage=grpo")
+    grpo = options.train("turn-credit/grpo", recipe, "learn.steps=16", "learn.advantage=grpo", "eval.every=8")
     over_grpo = compared(*([(run, "after") for run in runs] for runs in (grpo, turn)))
     against = {"turn_minus_grpo": over_grpo["gain"], "turn_minus_grpo_interval": over_grpo["gain_interval"]}
     return gain_over_sft(turn) | {"grpo": gain_over_sft(grpo), **against}
