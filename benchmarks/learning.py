@@ -13,9 +13,12 @@ HERE = Path(__file__).resolve().parent
 sys.path[0] = str(HERE.parent)
 
 from agent_rl.console import show_logs  # noqa: E402
+from agent_rl.run_dir.run_dir import RunDir  # noqa: E402
 from agent_rl_proto.errors import RunStopped, UserError  # noqa: E402
 from benchmarks.learning_offline import offline  # noqa: E402
 from benchmarks.learning_runs import Options, Result, compared, gain_over_sft  # noqa: E402
+
+_HALF_WAY = "eval.every=18"
 
 
 def browser_rl(options: Options) -> Result:
@@ -23,7 +26,7 @@ def browser_rl(options: Options) -> Result:
 
 
 def textworld(options: Options) -> Result:
-    return gain_over_sft(options.train("textworld", "textworld", "eval.every=18"))
+    return gain_over_sft(options.train("textworld", "textworld", _HALF_WAY))
 
 
 def turn_credit(options: Options) -> Result:
@@ -31,9 +34,19 @@ def turn_credit(options: Options) -> Result:
     recipe = HERE / "learning_turn_credit.toml"
     turn = options.train("turn-credit/turn", recipe, "learn.steps=8")
     grpo = options.train("turn-credit/grpo", recipe, "learn.steps=16", "learn.advantage=grpo", "eval.every=8")
-    over_grpo = compared(*([(run, "after") for run in runs] for runs in (grpo, turn)))
-    against = {"turn_minus_grpo": over_grpo["gain"], "turn_minus_grpo_interval": over_grpo["gain_interval"]}
-    return gain_over_sft(turn) | {"grpo": gain_over_sft(grpo), **against}
+    return _against_grpo(turn, "after", grpo)
+
+
+def batch_td(options: Options) -> Result:
+    """Compare the runs of `textworld`, half way through, with whole runs of the same recipe that use `grpo`."""
+    grpo = options.train("turn-credit/grpo-quests", "textworld", _HALF_WAY, "learn.advantage=grpo")
+    return _against_grpo(options.train("textworld", "textworld", _HALF_WAY), "at_step_18", grpo)
+
+
+def _against_grpo(runs: list[RunDir], tag: str, grpo: list[RunDir]) -> Result:
+    over_grpo = compared([(run, "after") for run in grpo], [(run, tag) for run in runs])
+    against = {"half_minus_grpo": over_grpo["gain"], "half_minus_grpo_interval": over_grpo["gain_interval"]}
+    return gain_over_sft(runs) | {"grpo": gain_over_sft(grpo), **against}
 
 
 def mixed(options: Options) -> Result:
@@ -56,6 +69,7 @@ EXPERIMENTS: dict[str, Callable[[Options], Result]] = {
     "browser-rl": browser_rl,
     "textworld": textworld,
     "turn-credit": turn_credit,
+    "batch-td": batch_td,
     "xquad": xquad,
     "mixed": mixed,
     "offline": offline,
