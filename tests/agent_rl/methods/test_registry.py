@@ -108,9 +108,11 @@ def test_the_command_lists_every_slot_without_torch():
 
 
 def test_replay_advantages_serves_every_method_that_needs_no_critic(tmp_path):
-    messages = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
-    shared = {"group": "g", "messages": messages, "turns": [{"value": 0.25}]}
-    lines = [shared | {"id": f"e{n}", "reward": r} for n, r in enumerate([1, 0, 0, 0])]
+    def line(number, reward):
+        messages = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "ab"[reward]}]
+        return {"id": f"e{number}", "group": "g", "messages": messages, "turns": [{"value": 0.25}], "reward": reward}
+
+    lines = [line(number, reward) for number, reward in enumerate([1, 0, 0, 0])]
     (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, lines)))
 
     def replay(*arguments):
