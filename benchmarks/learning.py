@@ -39,7 +39,9 @@ def turn_credit(options: Options) -> Result:
 
 def batch_td(options: Options) -> Result:
     """Compare the runs of `textworld`, half way through, with whole runs of the same recipe that use `grpo`."""
-    grpo = options.train("turn-credit/grpo-quests", "textworld", _HALF_WAY, "learn.advantage=grpo")
+    grpo = options.train(
+        "turn-credit/grpo-quests", "textworld", _HALF_WAY, "learn.advantage=grpo", "learn.max_minutes=40"
+    )
     return _against_grpo(options.train("textworld", "textworld", _HALF_WAY), "at_step_18", grpo)
 
 
