@@ -107,9 +107,11 @@ def test_the_command_lists_every_slot_without_torch():
     assert "Did you mean 'ngrpo'" in str(CliRunner().invoke(app, ["methods", "ngrop"]).exception)
 
 
-def test_replay_advantages_serves_every_method_that_needs_no_critic(tmp_path):
+# `batch_td` averages the rewards of equal actions, so it can favor an episode only if its answer differs.
+@pytest.mark.parametrize(("answers", "names"), [("aa", sorted({*IN_GROUPS} - {"batch_td"})), ("ab", IN_GROUPS)])
+def test_replay_advantages_serves_every_method_that_needs_no_critic(tmp_path, answers, names):
     def line(number, reward):
-        messages = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "ab"[reward]}]
+        messages = [{"role": "user", "content": "q"}, {"role": "assistant", "content": answers[reward]}]
         return {"id": f"e{number}", "group": "g", "messages": messages, "turns": [{"value": 0.25}], "reward": reward}
 
     lines = [line(number, reward) for number, reward in enumerate([1, 0, 0, 0])]
@@ -120,7 +122,7 @@ def test_replay_advantages_serves_every_method_that_needs_no_critic(tmp_path):
         return json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)
 
     replay("import", str(tmp_path / "log.jsonl"))
-    for name in IN_GROUPS:
+    for name in names:
         found = replay("advantages", "--method", name)
         assert found["e0"] > found["e3"], name
     found = replay("advantages", "--method", "ngrpo", "--param", "best_reward=2")

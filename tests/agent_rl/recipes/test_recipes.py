@@ -251,7 +251,8 @@ def test_an_empty_value_takes_back_an_optional_key():
 def test_replacing_a_built_in_recipes_method_drops_its_parameters():
     assert load("learn.advantage=batch_td", source="textworld").learn.advantage_params == {"gamma": 0.5}
     learn = load("learn.advantage=grpo", source="textworld").learn
-    assert (learn.advantage_params, learn.schedule) == ({}, "linear")
+    assert learn.advantage_params == {}
+    assert load("learn.advantage=rloo", source="search-r1").learn.loss_params == {"clip_low": 0.2, "clip_high": 0.2}
 
 
 def test_browser_rl_has_the_warm_up_of_browser_and_no_demonstration_of_its_own_pages():
