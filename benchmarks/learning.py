@@ -18,7 +18,8 @@ from agent_rl_proto.errors import RunStopped, UserError  # noqa: E402
 from benchmarks.learning_offline import offline  # noqa: E402
 from benchmarks.learning_runs import Options, Result, compared, gain_over_sft  # noqa: E402
 
-_HALF_WAY = "eval.every=18"
+_HALF_WAY = 18
+"""The step at which a run of `textworld` has had half of its episodes."""
 
 
 def browser_rl(options: Options) -> Result:
@@ -26,7 +27,11 @@ def browser_rl(options: Options) -> Result:
 
 
 def textworld(options: Options) -> Result:
-    return gain_over_sft(options.train("textworld", "textworld", _HALF_WAY))
+    return gain_over_sft(_train_quests(options))
+
+
+def _train_quests(options: Options, name: str = "textworld", *keys: str) -> list[RunDir]:
+    return options.train(name, "textworld", f"eval.every={_HALF_WAY}", *keys)
 
 
 def turn_credit(options: Options) -> Result:
@@ -39,10 +44,8 @@ def turn_credit(options: Options) -> Result:
 
 def batch_td(options: Options) -> Result:
     """Compare the runs of `textworld`, half way through, with whole runs of the same recipe that use `grpo`."""
-    grpo = options.train(
-        "turn-credit/grpo-quests", "textworld", _HALF_WAY, "learn.advantage=grpo", "learn.max_minutes=40"
-    )
-    return _against_grpo(options.train("textworld", "textworld", _HALF_WAY), "at_step_18", grpo)
+    grpo = _train_quests(options, "turn-credit/grpo-quests", "learn.advantage=grpo", "learn.max_minutes=40")
+    return _against_grpo(_train_quests(options), f"at_step_{_HALF_WAY}", grpo)
 
 
 def _against_grpo(runs: list[RunDir], tag: str, grpo: list[RunDir]) -> Result:
