@@ -33,9 +33,14 @@ class StatusError(ToolUnavailable):
         self.code, self.details = code, brief(details)
         super().__init__(f"{self.details.removesuffix('.')} ({code})")
 
+    @classmethod
+    def too_large(cls, size: int, limit: int) -> "StatusError":
+        """Return the error for a response that is over the size limit, in the words by which gRPC reports one."""
+        return cls("RESOURCE_EXHAUSTED", f"the response is larger than max ({size:,} vs. {limit:,} bytes)")
+
     @property
     def is_too_large(self) -> bool:
-        """Whether gRPC rejected the request or the response for its size."""
+        """Whether the request or the response was rejected for its size."""
         return self.code == "RESOURCE_EXHAUSTED" and "larger than max" in self.details
 
 

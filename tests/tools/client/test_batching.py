@@ -127,6 +127,29 @@ async def test_results_of_the_greatest_size_arrive_together():
         assert list(map(len, await asyncio.gather(call("a"), call("b")))) == [len(text)] * 2
 
 
+async def test_a_result_that_is_too_large_fails_only_its_own_call():
+    async def run(name):
+        if name == "large":
+            return "x" * rpc.MAX_MESSAGE_BYTES
+        await gate.wait()
+        return name
+
+    gate = asyncio.Event()
+    async with connected(ours(run)) as call:
+        large, waiting = (asyncio.create_task(call(name)) for name in ("large", "waiting"))
+        with pytest.raises(StatusError) as failure:
+            await large
+        gate.set()
+        assert (failure.value.is_too_large, await waiting) == (True, "waiting")
+
+
+async def test_no_call_is_blamed_when_another_server_sends_one_result_that_is_too_large():
+    service = Theirs(edit=lambda answers: [Answer(response=bytes(rpc.MAX_MESSAGE_BYTES)), *answers[1:]])
+    async with connected(service.served()) as call:
+        failures = await asyncio.gather(call("a"), call("b"), return_exceptions=True)
+    assert [(failure.code, failure.is_too_large) for failure in failures] == [("DATA_LOSS", False)] * 2
+
+
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [

@@ -18,7 +18,7 @@ from agent_rl_proto.v1 import tool_pb2
 from agent_rl_tools.errors import StatusError
 from agent_rl_tools.server.supervisor import supervising
 from agent_rl_tools.settings import ToolSettings
-from agent_rl_tools.wire import MAX_BATCH_BYTES, MAX_BATCH_CALLS, REQUESTS, SERVICE_NAME
+from agent_rl_tools.wire import MAX_BATCH_BYTES, MAX_BATCH_CALLS, MAX_RESULT_BYTES, REQUESTS, SERVICE_NAME
 
 Handler = Callable[[str, bytes, float], Awaitable[bytes]]
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -90,6 +90,8 @@ async def _timed(handle: Handler, method: str, request: bytes, timeout_s: float 
     started, code = time.monotonic(), "CANCELLED"
     try:
         response = await handle(method, request, timeout_s or _TIMEOUT_WITHOUT_DEADLINE_S)
+        if len(response) > MAX_RESULT_BYTES:  # Left to gRPC, it would fail every call that shares its CallMany.
+            raise StatusError.too_large(len(response), MAX_RESULT_BYTES)
         code = "OK"
         return response
     except StatusError as error:
