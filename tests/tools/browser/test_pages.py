@@ -77,6 +77,12 @@ async def test_an_editable_item_is_typed_in_and_a_hidden_list_is_chosen_from_by_
         assert '[1] textbox = "Tea"' in (await player.type(element=1, text="Tea")).text
 
 
+async def test_a_field_for_several_lines_is_told_apart_from_one_for_a_single_line(browser, app):
+    async with browser(origins=[app.url]) as episode, episode(url="/odd") as player:
+        assert "[3] textbox Title\n[4] textarea Notes\n" in player.first.text
+        assert '[4] textarea Notes = "a\\nb"' in (await player.type(element="Notes", text="a\nb")).text
+
+
 async def test_solving_another_miniwob_page_earns_nothing(browser):
     async with browser(settle_s=0) as episode, episode(miniwob="login-user") as player:
         await player.navigate(url="click-test.html")

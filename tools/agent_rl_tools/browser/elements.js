@@ -2,7 +2,7 @@
 (() => {
   const agent = (window.__agentRl ??= {});
   const ROLES = /^(button|link|checkbox|radio|switch|tab|menuitem\w*|option|treeitem|combobox|textbox|searchbox|slider)$/;
-  const TAGS = { BUTTON: "button", SUMMARY: "button", SELECT: "select", TEXTAREA: "textbox" };
+  const TAGS = { BUTTON: "button", SUMMARY: "button", SELECT: "select", TEXTAREA: "textarea" };
   const TEXT_INPUTS = ["text", "search", "email", "url", "tel", "number"];
   const BUTTON_INPUTS = ["button", "submit", "reset", "image"];
   const PRESSES = ["click", "mousedown", "mouseup", "pointerdown", "pointerup"];
