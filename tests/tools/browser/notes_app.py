@@ -48,7 +48,7 @@ PAGES = {
     "/odd": """
         <ul><li contenteditable>Milk</li></ul>
         <label>Size <select hidden><option>Small<option>Large</select></label>
-        <input aria-label=Title><textarea aria-label=Notes></textarea>""",
+        <input aria-label=Title><textarea aria-label=Notes></textarea><input aria-label=textarea>""",
     "/widgets": """
         <iframe src=/inner style="border: 20px solid; padding: 10px; margin-left: 90px"></iframe><div id=host></div>
         <button onclick="out.innerText = `Answer ${confirm('Sure?')}`">Ask</button><p id=out></p>

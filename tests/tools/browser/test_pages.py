@@ -70,6 +70,24 @@ async def test_every_action_works_through_frames_shadow_roots_dialogs_and_tabs(b
         assert (await player.finish()).done
 
 
+async def test_an_element_is_found_by_its_role_if_that_is_unambiguous(browser, app):
+    async with browser(origins=[app.url]) as episode, episode(url="/widgets") as player:
+        refused = {
+            "Several elements have that role. Use 4 or 5.": "link",
+            "Several elements have that role and name. Use 11 or 12.": "button Twin",
+            "There is no such element.": "link Inner",
+        }
+        for message, element in refused.items():
+            assert (await player.click(element=element)).text.splitlines()[0] == message
+        assert "[1] button Inner pressed" in (await player.click(element="button Inner")).text
+        assert 'Word = "hello"' in (await player.type(element="textbox", text="hello")).text
+
+
+async def test_a_name_takes_precedence_over_a_role(browser, app):
+    async with browser(origins=[app.url]) as episode, episode(url="/odd") as player:
+        assert '[5] textbox textarea = "x"' in (await player.type(element="textarea", text="x")).text
+
+
 async def test_an_editable_item_is_typed_in_and_a_hidden_list_is_chosen_from_by_its_label(browser, app):
     async with browser(origins=[app.url]) as episode, episode(url="/odd") as player:
         assert '[1] textbox = "Milk"' in player.first.text

@@ -11,6 +11,8 @@ from agent_rl_tools.results import Image
 
 _MAX_CHARACTERS = 300
 _MAX_OPTIONS = 30
+_WAYS_TO_NAME = {"name": "{name}", "role and name": "{role} {name}", "role": "{role}"}
+"""The parts of a control's line that an agent may use in place of its number, in order of precedence."""
 
 
 class ActionError(Exception):
@@ -64,17 +66,18 @@ class View:
         return view
 
     def find(self, element: int | str) -> Control:
-        """Find a control by its number, or by a name that only one control has."""
+        """Find a control by its number, or by a name or role that only one control has."""
         wanted = str(element).strip()
         numbers = {str(number): control for number, control in enumerate(self.controls, 1)}
         if control := numbers.get(wanted.removeprefix("[").removesuffix("]")):
             return control
-        named = [number for number, control in numbers.items() if wanted and control.name == wanted]
-        if len(named) > 1:
-            raise ActionError(f"Several elements have that name. Use {' or '.join(named)}.")
-        if not named:
-            raise ActionError("There is no such element.")
-        return numbers[named[0]]
+        for kind, pattern in _WAYS_TO_NAME.items():
+            named = [n for n, one in numbers.items() if wanted and pattern.format(**vars(one)) == wanted]
+            if len(named) > 1:
+                raise ActionError(f"Several elements have that {kind}. Use {' or '.join(named)}.")
+            if named:
+                return numbers[named[0]]
+        raise ActionError("There is no such element.")
 
     def reference(self, control: Control) -> str:
         """Return the argument that makes `find` return this control: its name if that is unambiguous, or its number."""
