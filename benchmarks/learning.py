@@ -35,11 +35,15 @@ def _train_quests(options: Options, name: str = "textworld", *keys: str) -> list
 
 
 def turn_credit(options: Options) -> Result:
-    """Give `turn` half as many episodes as `grpo`."""
-    recipe = HERE / "learning_turn_credit.toml"
-    turn = options.train("turn-credit/turn", recipe, "learn.steps=8")
-    grpo = options.train("turn-credit/grpo", recipe, "learn.steps=16", "learn.advantage=grpo", "eval.every=8")
-    return _against_grpo(turn, "after", grpo)
+    """Give `batch_td` and `turn` as many steps as `grpo`, with half as many episodes in each."""
+
+    def train(advantage: str, *keys: str) -> list[RunDir]:
+        recipe = HERE / "learning_turn_credit.toml"
+        return options.train(f"turn-credit/{advantage}", recipe, f"learn.advantage={advantage}", *keys)
+
+    runs = train("batch_td", "learn.advantage_params.gamma=0.5")
+    grpo = train("grpo", "learn.tasks_per_step=2", "learn.learning_rate=4e-4")
+    return _against_grpo(runs, "after", grpo) | {"turn": _against_grpo(train("turn"), "after", grpo)}
 
 
 def batch_td(options: Options) -> Result:
