@@ -35,7 +35,10 @@ def _train_quests(options: Options, name: str = "textworld", *keys: str) -> list
 
 
 def turn_credit(options: Options) -> Result:
-    """Give `batch_td` and `turn` as many steps as `grpo`, with half as many episodes in each."""
+    """Give `batch_td` and `turn` as many steps as `grpo`, with half as many episodes in each.
+
+    Each estimator has the settings of its best trial on the validation games.
+    """
 
     def train(advantage: str, *keys: str) -> list[RunDir]:
         recipe = HERE / "learning_turn_credit.toml"
@@ -64,12 +67,16 @@ def mixed(options: Options) -> Result:
 
 def xquad(options: Options) -> Result:
     """Train `search` with three hits for each query, so that more answers can be found, and with more RL."""
-    keys = [f"tasks.train={options.xquad}", "tools.search.top_k=3", "rollout.group_size=8", "rollout.temperature=0.8"]
-    keys += [
-        "learn.steps=72",
+    keys = [
+        f"tasks.train={options.xquad}",
+        "tools.search.top_k=3",
+        "rollout.group_size=8",
+        "rollout.temperature=1.0",
+        "learn.advantage=grpo",
+        "learn.steps=120",
         "learn.tasks_per_step=12",
-        "learn.learning_rate=1.5e-4",
-        "learn.demonstration_weight=0.5",
+        "learn.learning_rate=3e-4",
+        "learn.demonstration_weight=1",
     ]
     return gain_over_sft(options.train("xquad", "search", *keys))
 
