@@ -255,10 +255,9 @@ def test_replacing_a_built_in_recipes_method_drops_its_parameters():
     assert load("learn.advantage=rloo", source="search-r1").learn.loss_params == {"clip_low": 0.2, "clip_high": 0.2}
 
 
-def test_browser_rl_has_at_least_the_warm_up_of_browser_and_no_demonstration_of_its_own_pages():
+def test_browser_rl_has_twice_the_warm_up_of_browser_and_no_demonstration_of_its_own_pages():
     browser, recipe = load(source="browser"), load(source="browser-rl")
     demonstrated, new = map(recipe.for_environment, ("demonstrated", "new"))
     assert (demonstrated.tasks.train, demonstrated.rollout.solver) == (browser.tasks.train, "miniwob")
-    assert recipe.learn.clone_episodes >= browser.learn.clone_episodes
-    assert new.rollout.solver is None
+    assert (recipe.learn.clone_episodes, new.rollout.solver) == (2 * browser.learn.clone_episodes, None)
     assert (demonstrated.tasks.eval, new.tasks.eval) == (None, recipe.tasks.eval)
