@@ -14,6 +14,9 @@ from tests.support import tiny
 PAGE = (Path(__file__).parents[2] / "docs" / "frameworks.md").read_text()
 AGENTS = dict(re.findall(r"^## (.*?)\n.*?```python\n(.*?)```", PAGE, re.DOTALL | re.MULTILINE))
 MOVES = ["price: apple", 'final_answer: {"answer": "3"}', "3"]
+# smolagents writes call ids into its prompts, so its second turns differ from run to run. Each wins half of the time,
+# and the test needs a win and a loss among them. This size gives 32 second turns, so that chance does not decide it.
+GROUP_SIZE = 64
 
 
 @pytest.fixture(scope="module")
@@ -50,12 +53,12 @@ def test_an_agent_calls_its_tool_and_trains(framework, shopkeeper, project, monk
         tasks__eval=project.folder / "tasks.jsonl",
         rollout__max_turns=2,
         rollout__max_turn_tokens=8,
-        rollout__group_size=16,
+        rollout__group_size=GROUP_SIZE,
         learn__steps=1,
         learn__tasks_per_step=1,
     )
     (step,) = project.metrics()
-    assert (step["episodes"], step["failed"], step["unscored"]) == (16, 0, 0)
+    assert (step["episodes"], step["failed"], step["unscored"]) == (GROUP_SIZE, 0, 0)
     assert step["grad_norm"] > 0 and step["logprob_gap"] < 1e-4
     with agent_rl.ReplayStore(project.run) as store:
         episodes = list(store.episodes("series = 'train'"))
