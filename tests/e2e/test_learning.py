@@ -8,14 +8,15 @@ import agent_rl
 from tests.e2e.one_token_model import save_one_token_model
 
 DOORS = """
-import zlib
-from agent_rl_tools import tool
+from agent_rl_tools import Environment, tool
 
-calls = iter(range(10**9))
+class Doors(Environment):
+    def open(self, task, seed):
+        self.colour = task.data["colour"]
 
-@tool
-def peek(door: str) -> str:
-    return ["red", "blue"][zlib.crc32(str(next(calls) ** 3).encode()) % 2]
+    @tool
+    def peek(self, door: str) -> str:
+        return self.colour
 
 def score(episode, task):
     seen = [message.content for message in episode.messages if message.role == "tool"]
@@ -31,7 +32,8 @@ def save_random_model(folder):
 @pytest.mark.slow
 def test_a_tiny_model_learns_a_two_turn_task_with_no_demonstrations(project):
     project.write("doors.py", DOORS)
-    project.write("tasks.jsonl", *(json.dumps({"question": door}) for door in ["left", "right"]))
+    tasks = [{"question": door, "colour": colour} for door in ["left", "right"] for colour in ["red", "blue"]]
+    project.write("tasks.jsonl", *map(json.dumps, tasks))
     summary = project.train(
         model__name=save_random_model(project.folder / "random"),
         model__lora_rank=0,
@@ -41,13 +43,14 @@ def test_a_tiny_model_learns_a_two_turn_task_with_no_demonstrations(project):
         rollout__stop=[";"],
         rollout__max_turn_tokens=1,
         rollout__max_turns=2,
-        rollout__group_size=32,
+        rollout__group_size=16,
+        learn__tasks_per_step=4,
         learn__steps=150,
         learn__schedule="linear",
         learn__learning_rate=4e-3,
         learn__entropy_weight=0.01,
         eval__temperature=1.0,
-        eval__samples=50,
+        eval__samples=25,
     )
     with agent_rl.ReplayStore(project.run) as store:
         assert list(store.stats()["by_source"]) == ["sampled"]
