@@ -73,7 +73,7 @@ def xquad(options: Options) -> Result:
         "rollout.group_size=8",
         "rollout.temperature=1.0",
         "learn.advantage=grpo",
-        "learn.steps=120",
+        "learn.steps=200",
         "learn.tasks_per_step=12",
         "learn.learning_rate=3e-4",
         "learn.demonstration_weight=1",
