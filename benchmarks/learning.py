@@ -37,7 +37,7 @@ def _train_quests(options: Options, name: str = "textworld", *keys: str) -> list
 def turn_credit(options: Options) -> Result:
     """Give `batch_td` and `turn` as many steps as `grpo`, with half as many episodes in each.
 
-    Each estimator has the settings of its best trial on the validation games.
+    Each estimator had three trials on the validation games. docs/results.md says how its settings were chosen.
     """
 
     def train(advantage: str, *keys: str) -> list[RunDir]:
