@@ -62,14 +62,12 @@ def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None
     source, changes = resolve_python_values(source, overrides)
     changes = _with_absolute_paths(changes, Path.cwd())
     recipe, name = (source, "The recipe") if isinstance(source, Mapping) else (_find(source), str(source))
-    own = _read(recipe)
-    if recipe in _BUILT_IN.values():
-        own = _without_replaced_params(own, changes)
+    own = _read(recipe, changes)
     keys = own | changes
     has_environments = any(key.startswith("environments.") for key in keys)
     if keys.get("tasks.train", ENCYCLOPEDIA) == ENCYCLOPEDIA and not has_environments:
-        defaults = _read(_BUILT_IN["search"]) | _read(_HERE / "encyclopedia.toml")
-        keys = defaults | _read(recipe, without="search") | changes
+        defaults = _read(_BUILT_IN["search"], changes) | _read(_HERE / "encyclopedia.toml", changes)
+        keys = defaults | _read(recipe, changes, without="search") | changes
     keys = with_standard_defaults(keys)
     # TOML has no null, so an empty string unsets a key that a base recipe set.
     optional = {key for key, field, _ in all_keys() if field.default is None}
@@ -139,7 +137,7 @@ def default_folder(source: RecipeSource, recipe: Recipe) -> Path:
 
 
 def _without_replaced_params(keys: Keys, changes: Keys) -> Keys:
-    """Drop a built-in recipe's parameters for its advantage or sampler, if an override replaces that method."""
+    """Drop a built-in recipe's parameters for its advantage or sampler, if `changes` replace that method."""
     for slot in ("advantage", "sampler"):
         own = keys.get(f"learn.{slot}", getattr(LearnSettings(), slot))
         if changes.get(f"learn.{slot}", own) != own:
@@ -176,8 +174,13 @@ def _find(source: str | Path) -> Path:
     return path.expanduser().absolute()
 
 
-def _read(recipe: Path | Mapping[str, Any], extended_by: tuple[Path, ...] = (), without: str = "") -> Keys:
-    """Read a recipe's keys on top of those of the recipes that it `extends`, except the built-in `without`."""
+def _read(
+    recipe: Path | Mapping[str, Any], changes: Keys, extended_by: tuple[Path, ...] = (), without: str = ""
+) -> Keys:
+    """Read a recipe's keys on top of those of the recipes that it `extends`, except the built-in `without`.
+
+    `changes` are the keys that will override the result.
+    """
     if isinstance(recipe, Mapping):
         keys, name, folder = dict(recipe), "The recipe", Path.cwd()
     elif recipe == _BUILT_IN.get(without):
@@ -191,16 +194,19 @@ def _read(recipe: Path | Mapping[str, Any], extended_by: tuple[Path, ...] = (), 
     bases = [bases] if isinstance(bases, str | Path) else bases
     if not isinstance(bases, list | tuple) or not all(isinstance(base, str | Path) for base in bases):
         raise UserError(f"{name}: 'extends' must be the name or the file of a recipe, or a list of them.")
-    inherited: Keys = {}
-    for base in map(str, bases):
+    is_built_in = recipe in _BUILT_IN.values()
+    keys = _with_absolute_paths(keys, Path.cwd() if is_built_in else folder)
+    if is_built_in:
+        keys = _without_replaced_params(keys, changes)
+    for base in map(str, reversed(bases)):
         _check_no_null(f"{name}: extends", base)
         parent = _BUILT_IN.get(base) or folder / os.path.expanduser(base)  # noqa: PTH111
         if not os.path.isfile(parent):  # noqa: PTH113 - Path's raises for a name that is too long.
             raise UserError(
                 f"{name} extends '{base}', which is not a file or a built-in recipe.{suggest(base, _BUILT_IN)}"
             )
-        inherited |= _read(parent, extended_by, without)
-    return inherited | _with_absolute_paths(keys, Path.cwd() if recipe in _BUILT_IN.values() else folder)
+        keys = _read(parent, keys | changes, extended_by, without) | keys
+    return keys
 
 
 def _read_file(path: Path) -> Keys:

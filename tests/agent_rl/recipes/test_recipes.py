@@ -255,6 +255,23 @@ def test_replacing_a_built_in_recipes_method_drops_its_parameters():
     assert load("learn.advantage=rloo", source="search-r1").learn.loss_params == {"clip_low": 0.2, "clip_high": 0.2}
 
 
+def test_a_recipe_that_extends_a_built_in_one_can_replace_its_method(tmp_path):
+    def learn(text, *assignments):
+        (tmp_path / "mine.toml").write_text(text)
+        return load(*assignments, source=tmp_path / "mine.toml").learn
+
+    (tmp_path / "base.toml").write_text('extends = "textworld"')
+    assert learn('extends = "base.toml"').advantage_params == {"gamma": 0.5}
+    assert learn('extends = "base.toml"', "learn.advantage=grpo").advantage_params == {}
+    assert learn('extends = "base.toml"\nlearn.advantage = "grpo"').advantage_params == {}
+    assert learn('extends = ["textworld", "tabular_q"]', "replay.sources=logs.db").advantage_params == {}
+    own = 'extends = "browser-rl"\n[learn]\nsampler = "dapo"\nsampler_params.rounds = 3'
+    assert learn(own).sampler_params == {"rounds": 3}
+    assert learn('extends = "browser-rl"\nlearn.sampler = ""').sampler_params == {}
+    own = 'extends = "textworld"\nlearn.advantage_params.gamma = 0.7'
+    assert learn(own, "learn.advantage=tabular_q").advantage_params == {"gamma": 0.7}
+
+
 def test_browser_rl_has_twice_the_warm_up_of_browser_and_no_demonstration_of_its_own_pages():
     browser, recipe = load(source="browser"), load(source="browser-rl")
     demonstrated, new = map(recipe.for_environment, ("demonstrated", "new"))
