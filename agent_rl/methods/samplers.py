@@ -10,6 +10,7 @@ from pydantic import Field, PositiveInt
 
 from agent_rl.methods.advantages.base import comparable, snap_to_zero, turn_rewards
 from agent_rl.methods.registry import method
+from agent_rl.tasks.mixture import key_in_environment
 from agent_rl_proto.errors import UserError
 from agent_rl_proto.readers.fields import find_field
 from agent_rl_proto.records import Episode, Task
@@ -91,12 +92,13 @@ async def curriculum(
     kind = find_field(candidate.task.data, (by,))[1] if by else candidate.task.id
     if kind is None:
         raise UserError(f"learn.sampler_params.by: task '{candidate.task.id}' has no field '{by}'.")
-    if recent := state.get(str(kind)):
+    key = key_in_environment(candidate.task, str(kind))
+    if recent := state.get(key):
         success = statistics.fmean(share for _, share in recent)
         if candidate.chance.random() >= max(4 * success * (1 - success), floor):
             return False
     if outcomes := [bool(episode.success) for episode in await candidate.play() if episode.reward is not None]:
         # Results are keyed by task number, so that neither the order in which groups end nor resuming changes them.
-        known = dict(state.get(str(kind), [])) | {candidate.number: statistics.fmean(outcomes)}
-        state[str(kind)] = sorted(known.items())[-window:]
+        known = dict(state.get(key, [])) | {candidate.number: statistics.fmean(outcomes)}
+        state[key] = sorted(known.items())[-window:]
     return True

@@ -18,6 +18,11 @@ def in_environment(task: Task, name: str | None) -> Task:
     return task if name is None else replace(task, data={**task.data, ENVIRONMENT_FIELD: name})
 
 
+def key_in_environment(task: Task, value: str) -> str:
+    """Return a key for a task's id or category, which a task of another environment may also have."""
+    return value if task.environment is None else f"{task.environment}/{value}"
+
+
 class TaskMixture(Sequence[Task]):
     """The tasks of each environment in turn. Each task that is read from it names its environment."""
 

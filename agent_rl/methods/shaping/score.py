@@ -11,6 +11,7 @@ from agent_rl.methods.advantages.base import Groups, turn_rewards
 from agent_rl.methods.registry import method
 from agent_rl.methods.shaping.base import Shaped, total
 from agent_rl.methods.signals import compare, margins_of, named_by_turn, signals_of
+from agent_rl.tasks.mixture import key_in_environment
 from agent_rl_proto.errors import UserError, suggest
 from agent_rl_proto.records import Episode, Task
 from agent_rl_services.chat.confidence import stated_confidence
@@ -42,11 +43,12 @@ def _validate_heron(recipe: "Recipe") -> str | None:
 def par(groups: Groups, state: dict[str, Any], field: str = "reference_rewards") -> Shaped:
     """Replaces the reward with the probability of beating the task's reference episodes, which bounds it."""
     episodes = [episode for group in groups for episode in group]
-    for episode in [e for e in episodes if e.task.data.get(field) is None and e.task.id not in state]:
-        state.setdefault(episode.task.id, []).append(total(episode))
+    keys = {episode.id: key_in_environment(episode.task, episode.task.id) for episode in episodes}
+    for episode in [e for e in episodes if e.task.data.get(field) is None and keys[e.id] not in state]:
+        state.setdefault(keys[episode.id], []).append(total(episode))
     shaped = {}
     for episode in episodes:
-        references = _task_field(episode.task, field, _SCORES, "a list of numbers") or state[episode.task.id]
+        references = _task_field(episode.task, field, _SCORES, "a list of numbers") or state[keys[episode.id]]
         probability = statistics.fmean(_sigmoid(total(episode) - reference) for reference in references)
         shaped[episode.id] = _at_the_end(episode, probability)
     return shaped

@@ -59,6 +59,16 @@ async def test_the_curriculum_can_judge_new_tasks_by_a_field():
         await curriculum(candidate(0), state, by="level")
 
 
+@pytest.mark.parametrize("by", ["", "level"])
+async def test_the_curriculum_keeps_the_success_rates_of_environments_apart(by):
+    state, kept = {}, {"sql": 0, "qa": 0}
+    for number in range(100):
+        for name, outcomes in (("sql", (1, 1)), ("qa", (1, 0))):
+            kept[name] += await curriculum(candidate(*outcomes, number=number, level=1, _environment=name), state, by)
+    assert kept["sql"] < 20
+    assert kept["qa"] == 100
+
+
 @pytest.mark.parametrize("staleness", [0, 2])
 def test_dapo_fills_each_step_with_signal_within_the_staleness_bound(take_steps, staleness):
     run = take_steps(

@@ -55,6 +55,11 @@ def test_par_keeps_the_first_episodes_of_a_task_as_its_references():
         assert shape(chain, [[scored(model=2.0)]])[0][0].total_reward == pytest.approx(0.6269, abs=5e-5)
 
 
+def test_par_has_separate_references_for_one_task_id_in_two_environments():
+    groups = [[scored(model=score, data={"_environment": name})] for name, score in (("sql", 0.0), ("qa", 10.0))]
+    assert [group[0].total_reward for group in shape(find_shaping(["par"], {}), groups)] == [0.5, 0.5]
+
+
 def answering(text, correct):
     return scored(step(text=text), success=correct, right=float(correct))
 
