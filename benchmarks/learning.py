@@ -35,14 +35,29 @@ def _train_quests(options: Options, name: str = "textworld", *keys: str) -> list
 
 
 def turn_credit(options: Options) -> Result:
+    """Give `turn_sil` the same SFT models, games and steps as `grpo`, with groups of half the size.
+
+    docs/results.md says how the settings were chosen.
+    """
+    recipe = HERE / "learning_turn_credit.toml"
+    warm_ups = options.train("turn-credit/sft", recipe, "learn.steps=0")
+
+    def train(advantage: str, group_size: int) -> list[RunDir]:
+        keys = [f"learn.advantage={advantage}", f"rollout.group_size={group_size}"]
+        return options.train_from(warm_ups, f"turn-credit/{advantage}", recipe, *keys)
+
+    return _against_grpo(train("turn_sil", 2), "after", train("grpo", 4))
+
+
+def simonsays(options: Options) -> Result:
     """Give `batch_td` and `turn` as many steps as `grpo`, with half as many episodes in each.
 
-    Each estimator had three trials on the validation games. docs/results.md says how its settings were chosen.
+    Each estimator had three trials on the validation games.
     """
 
     def train(advantage: str, *keys: str) -> list[RunDir]:
-        recipe = HERE / "learning_turn_credit.toml"
-        return options.train(f"turn-credit/{advantage}", recipe, f"learn.advantage={advantage}", *keys)
+        recipe = HERE / "learning_simonsays.toml"
+        return options.train(f"simonsays/{advantage}", recipe, f"learn.advantage={advantage}", *keys)
 
     runs = train("batch_td", "learn.advantage_params.gamma=0.5")
     grpo = train("grpo", "learn.tasks_per_step=2", "learn.learning_rate=4e-4")
@@ -51,7 +66,7 @@ def turn_credit(options: Options) -> Result:
 
 def batch_td(options: Options) -> Result:
     """Compare the runs of `textworld`, half way through, with whole runs of the same recipe that use `grpo`."""
-    grpo = _train_quests(options, "turn-credit/grpo-quests", "learn.advantage=grpo", "learn.max_minutes=40")
+    grpo = _train_quests(options, "batch-td/grpo", "learn.advantage=grpo", "learn.max_minutes=40")
     return _against_grpo(_train_quests(options), f"at_step_{_HALF_WAY}", grpo)
 
 
@@ -85,6 +100,7 @@ EXPERIMENTS: dict[str, Callable[[Options], Result]] = {
     "browser-rl": browser_rl,
     "textworld": textworld,
     "turn-credit": turn_credit,
+    "simonsays": simonsays,
     "batch-td": batch_td,
     "xquad": xquad,
     "mixed": mixed,

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,7 +35,18 @@ class Options:
 
     def train(self, name: str, recipe: str | Path, *assignments: str) -> list[RunDir]:
         """Train each seed that has not finished in `out/name`, and return the runs of all seeds."""
-        grid = [f"seed={','.join(map(str, range(self.seeds)))}"]
+        return self._sweep(range(self.seeds), name, recipe, assignments)
+
+    def train_from(self, warm_ups: Sequence[RunDir], name: str, recipe: str | Path, *assignments: str) -> list[RunDir]:
+        """Train each seed from the model of that seed's SFT run, so that several methods can start from one model."""
+        runs = []
+        for seed, warm_up in enumerate(warm_ups):
+            start = [f"model.name={warm_up.path / 'model'}", "learn.clone_episodes=0"]
+            runs += self._sweep([seed], name, recipe, [*start, *assignments])
+        return runs
+
+    def _sweep(self, seeds: Iterable[int], name: str, recipe: str | Path, assignments: Sequence[str]) -> list[RunDir]:
+        grid = [f"seed={','.join(map(str, seeds))}"]
         runs = run_blocking(sweep_job(str(recipe), grid, [*assignments, *self.assignments], self.out / name, 1))["runs"]
         for run in runs:
             if run["error"]:
@@ -45,8 +56,13 @@ class Options:
 
 def gain_over_sft(runs: Sequence[RunDir]) -> Result:
     """Compare the final models with their own SFT warm-ups, over all seeds and for each."""
-    each = [[(run, tag) for run in runs] for tag in ("after_cloning", "after")]
-    return compared(*each) | {"seeds": list(map(_of_seed, runs)), "curve": curve(runs)}
+    result = compared([(run, _sft_tag(run)) for run in runs], [(run, "after") for run in runs])
+    return result | {"seeds": list(map(_of_seed, runs)), "curve": curve(runs)}
+
+
+def _sft_tag(run: RunDir) -> str:
+    """Name the evaluation of the SFT model. A run with no warm-up of its own starts from that model."""
+    return "after_cloning" if "after_cloning" in run.summary()["evaluations"] else "before"
 
 
 def compared(baselines: Sequence[Evaluation], finals: Sequence[Evaluation]) -> Result:
@@ -85,7 +101,7 @@ def _of_seed(run: RunDir) -> Result:
     scores = {tag: score["reward"] for tag, score in summary["evaluations"].items()}
     environments = summary["comparison"]["by"].get("environment", {})
     return {
-        "sft": scores["after_cloning"],
+        "sft": scores[_sft_tag(run)],
         "rl": scores["after"],
         "gain": summary["gain"],
         "gain_interval": summary["gain_interval"],

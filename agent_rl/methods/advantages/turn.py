@@ -12,13 +12,18 @@ import hashlib
 import json
 import math
 import statistics
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from agent_rl.methods.advantages.base import Advantages, Groups, Share, snap_to_zero
+from pydantic import NonNegativeFloat
+
+from agent_rl.methods.advantages.base import Advantages, Groups, Share, snap_to_zero, turn_rewards
+from agent_rl.methods.advantages.normalize import normalize_among_peers
 from agent_rl.methods.registry import method
 from agent_rl.methods.trees import nodes_of
 from agent_rl_proto.records import Episode, ToolCall
+from agent_rl_storage.reward_floor import has_floor
 
 
 @dataclass
@@ -61,6 +66,40 @@ def turn(groups: Groups, metrics: dict[str, float], gamma: Share = 1.0) -> Advan
     return advantages
 
 
+@method("advantage", traits=["compares_groups"], reward_granularity="seats")
+def turn_sil(
+    groups: Groups, metrics: dict[str, float], gamma: Share = 1.0, weight: NonNegativeFloat = 1.0
+) -> Advantages:
+    """Adds to `turn` a self-imitation bonus for a turn whose own reward beats the mean of the turns in its state.
+
+    The bonus is that difference times `weight` and a seat's mean number of turns. There is none for a turn whose return
+    is below its state's mean, for an episode at the reward floor, or in a group that rewards only last turns.
+    """
+    advantages = turn(groups, metrics, gamma)
+    for group in groups:
+        rewards_by_seat = defaultdict(list)
+        for episode in group:
+            for taken in episode.turns:
+                rewards_by_seat[episode.id, taken.agent].append(taken.reward)
+        if not any(any(rewards[:-1]) for rewards in rewards_by_seat.values()):
+            continue
+        scale = weight * statistics.fmean(map(len, rewards_by_seat.values()))
+        for key, gains in _imitated_gains(group, gamma).items():
+            advantages[key] = [own + scale * gain for own, gain in zip(advantages[key], gains, strict=True)]
+    return advantages
+
+
+def _imitated_gains(group: Sequence[Episode], gamma: float) -> Advantages:
+    """Return how far each turn's reward is above its state's mean, or 0 if its reward or its return is below it."""
+    keys = {e.id: [(own.agent, state) for own, state in zip(e.turns, state_keys(e), strict=True)] for e in group}
+    rewards = normalize_among_peers(group, {e.id: [own.reward for own in e.turns] for e in group}, keys, "centre")
+    returns = normalize_among_peers(group, {e.id: _returns(e, gamma) for e in group}, keys, "centre")
+    return {
+        key: [max(reward, 0.0) if later >= 0 else 0.0 for reward, later in zip(rewards[key], returns[key], strict=True)]
+        for key in (episode.id for episode in group if not has_floor(episode))
+    }
+
+
 def _matching_returns(own: _Trajectory, t: int, others: list[_Trajectory]) -> list[float]:
     if t == 0:
         return [other.returns[0] for other in others]
@@ -69,12 +108,20 @@ def _matching_returns(own: _Trajectory, t: int, others: list[_Trajectory]) -> li
 
 def _trajectory(episode: Episode, agent: str | None, states: list[str], gamma: float) -> _Trajectory | None:
     numbers = [number for number, turn in enumerate(episode.turns) if turn.agent == agent]
-    returns, later = [], 0.0
-    for number in reversed(numbers):
-        final = (episode.reward or 0.0) if number == len(episode.turns) - 1 else 0.0
-        later = episode.turns[number].reward + final + gamma * later
-        returns.append(later)
-    return _Trajectory(episode.id, numbers, [states[n] for n in numbers], returns[::-1]) if numbers else None
+    if not numbers:
+        return None
+    returns = _returns(episode, gamma)
+    return _Trajectory(episode.id, numbers, [states[n] for n in numbers], [returns[n] for n in numbers])
+
+
+def _returns(episode: Episode, gamma: float) -> list[float]:
+    """Return each turn's return-to-go, which counts only the rewards of the agent that took it."""
+    returns = []
+    later: dict[str | None, float] = {}
+    for own, reward in zip(reversed(episode.turns), reversed(turn_rewards(episode)), strict=True):
+        later[own.agent] = reward + gamma * later.get(own.agent, 0.0)
+        returns.append(later[own.agent])
+    return returns[::-1]
 
 
 def state_keys(episode: Episode) -> Iterator[str]:
