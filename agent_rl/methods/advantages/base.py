@@ -5,6 +5,7 @@ import math
 import random
 import re
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -197,6 +198,16 @@ def returns_to_go(episode: Episode, gamma: float = 1.0) -> list[float]:
     """Return each turn's return-to-go, which is the discounted sum of its own reward and all later ones."""
     sums = itertools.accumulate(reversed(turn_rewards(episode)), lambda later, reward: reward + gamma * later)
     return list(sums)[::-1]
+
+
+def seat_returns(episode: Episode, gamma: float) -> list[float]:
+    """Return each turn's return-to-go for its seat. The discount applies once for each of the seat's own turns."""
+    later: defaultdict[str | None, float] = defaultdict(float)
+    returns = []
+    for turn, reward in zip(episode.turns[::-1], turn_rewards(episode)[::-1], strict=True):
+        later[turn.agent] = reward + gamma * later[turn.agent]
+        returns.append(later[turn.agent])
+    return returns[::-1]
 
 
 def snap_to_zero(difference: float, returns: Iterable[float]) -> float:

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 from pydantic import NonNegativeFloat
 
-from agent_rl.methods.advantages.base import Advantages, Groups, Share, snap_to_zero, turn_rewards
+from agent_rl.methods.advantages.base import Advantages, Groups, Share, seat_returns, snap_to_zero
 from agent_rl.methods.advantages.normalize import normalize_among_peers
 from agent_rl.methods.registry import method
 from agent_rl.methods.trees import nodes_of
@@ -93,7 +93,7 @@ def _imitated_gains(group: Sequence[Episode], gamma: float) -> Advantages:
     """Return how far each turn's reward is above its state's mean, or 0 if its reward or its return is below it."""
     keys = {e.id: [(own.agent, state) for own, state in zip(e.turns, state_keys(e), strict=True)] for e in group}
     rewards = normalize_among_peers(group, {e.id: [own.reward for own in e.turns] for e in group}, keys, "centre")
-    returns = normalize_among_peers(group, {e.id: _returns(e, gamma) for e in group}, keys, "centre")
+    returns = normalize_among_peers(group, {e.id: seat_returns(e, gamma) for e in group}, keys, "centre")
     return {
         key: [max(reward, 0.0) if later >= 0 else 0.0 for reward, later in zip(rewards[key], returns[key], strict=True)]
         for key in (episode.id for episode in group if not has_floor(episode))
@@ -110,18 +110,8 @@ def _trajectory(episode: Episode, agent: str | None, states: list[str], gamma: f
     numbers = [number for number, turn in enumerate(episode.turns) if turn.agent == agent]
     if not numbers:
         return None
-    returns = _returns(episode, gamma)
+    returns = seat_returns(episode, gamma)
     return _Trajectory(episode.id, numbers, [states[n] for n in numbers], [returns[n] for n in numbers])
-
-
-def _returns(episode: Episode, gamma: float) -> list[float]:
-    """Return each turn's return-to-go, which counts only the rewards of the agent that took it."""
-    returns = []
-    later: dict[str | None, float] = {}
-    for own, reward in zip(reversed(episode.turns), reversed(turn_rewards(episode)), strict=True):
-        later[own.agent] = reward + gamma * later.get(own.agent, 0.0)
-        returns.append(later[own.agent])
-    return returns[::-1]
 
 
 def state_keys(episode: Episode) -> Iterator[str]:

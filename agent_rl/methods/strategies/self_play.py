@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from agent_rl.methods.advantages.base import Advantages, Groups, Share, turn_rewards
+from agent_rl.methods.advantages.base import Advantages, Groups, Share, seat_returns
 from agent_rl.methods.advantages.normalize import Norm, normalize_among_peers
 from agent_rl.methods.registry import method
 from agent_rl.methods.strategies.base import Player
@@ -49,7 +49,7 @@ def mars(
     advantages: Advantages = {}
     by_seat: defaultdict[str | None, list[float]] = defaultdict(list)
     for group in groups:
-        returns = {episode.id: _seat_returns(episode, gamma) for episode in group}
+        returns = {episode.id: seat_returns(episode, gamma) for episode in group}
         seats = {e.id: [None if pool_seats else turn.agent for turn in e.turns] for e in group}
         advantages |= normalize_among_peers(group, returns, seats, norm)
         for episode in group:
@@ -58,13 +58,3 @@ def mars(
                 by_seat[seat].append(value)
     metrics |= {f"return_of_{seat}": statistics.fmean(values) for seat, values in by_seat.items() if seat}
     return advantages
-
-
-def _seat_returns(episode: Episode, gamma: float) -> list[float]:
-    """Return each turn's return-to-go for its seat. The discount applies once for each of the seat's own turns."""
-    later: defaultdict[str | None, float] = defaultdict(float)
-    returns = []
-    for turn, reward in zip(episode.turns[::-1], turn_rewards(episode)[::-1], strict=True):
-        later[turn.agent] = reward + gamma * later[turn.agent]
-        returns.append(later[turn.agent])
-    return returns[::-1]
