@@ -41,6 +41,14 @@ PAGES = {
     "/login": LOGIN,
     "/inner": "<button onclick='this.innerText = `Inner pressed`'>Inner</button>",
     "/other": "<p>The other page</p>",
+    "/table": """<table>
+        <tr><th>First\tname</th> <th>Last name</th> <th>City</th></tr>
+        <tr><td> Mary Ann </td><td>Lee</td><td>New <b>York</b></td></tr>
+        <tr><td></td><td>Ann Lee</td><td>York</td></tr>
+        <tr><td>Mary</td><td></td><td><button>Edit</button></td></tr>
+        <tr onclick="0"><td>Open</td><td>row</td></tr>
+        <tr><td></td><td></td></tr>
+    </table>""",
     "/account": """
         <label><input type=checkbox>Gifts</label><a href=/logout>Log out</a><a href=/other>Other</a>
         <button onclick="fetch('/logout').then(() => (this.innerText = 'Goodbye'))">Leave quietly</button>

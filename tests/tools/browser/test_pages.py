@@ -101,6 +101,18 @@ async def test_a_field_for_several_lines_is_told_apart_from_one_for_a_single_lin
         assert '[4] textarea Notes = "a\\nb"' in (await player.type(element="Notes", text="a\nb")).text
 
 
+async def test_tabs_separate_the_cells_of_a_table_and_nothing_else(browser, app):
+    async with browser(origins=[app.url]) as episode, episode(url="/table") as player:
+        assert player.first.text.splitlines()[1:-1] == [
+            "First name\tLast name\tCity",
+            "Mary Ann\tLee\tNew York",
+            "\tAnn Lee\tYork",
+            "Mary",
+            "[1] button Edit",
+            "[2] clickable Open row",
+        ]
+
+
 async def test_solving_another_miniwob_page_earns_nothing(browser):
     async with browser(settle_s=0) as episode, episode(miniwob="login-user") as player:
         await player.navigate(url="click-test.html")

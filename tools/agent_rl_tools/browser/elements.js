@@ -31,6 +31,8 @@
     return slotted.length ? slotted : (rootOf(element) ?? element).childNodes;
   };
   const tidy = (text) => (text ?? "").replace(/\s+/g, " ").trim();
+  /** Tidies each cell of a line. The tabs between cells stay, so that an empty cell keeps its column. */
+  const tidyLine = (line) => line.split("\t").map(tidy).join("\t").trimEnd();
   const isShown = (element) => {
     const box = element.getBoundingClientRect();
     return box.width > 1 && box.height > 1 && element.checkVisibility({ visibilityProperty: true });
@@ -130,7 +132,7 @@
         if (!node.data.trim()) return [" "];
         range.selectNodeContents(node);
         const box = range.getBoundingClientRect();
-        return showsText && box.width && isOnScreen(box) ? [node.data] : [];
+        return showsText && box.width && isOnScreen(box) ? [node.data.replaceAll("\t", " ")] : [];
       }
       if (node.nodeType !== Node.ELEMENT_NODE || node.inert || (skip && node.matches(skip))) return [];
       const style = getComputedStyle(node);
@@ -146,7 +148,7 @@
       const isVisible = style.visibility === "visible";
       const children = node.matches("select, textarea") ? [] : [...childrenOf(node)];
       const inner = children.flatMap((child) => walk(child, isVisible && !isName));
-      if (node.tagName === "IMG" && node.alt && isSeen()) inner.push(` ${node.alt} `);
+      if (node.tagName === "IMG" && node.alt && isSeen()) inner.push(` ${tidy(node.alt)} `);
       const controls = inner.filter((item) => item && typeof item === "object");
       if (role || (!controls.length && looksClickable(node, style))) {
         const text = tidy(inner.map((item) => (typeof item === "string" ? item : " ")).join(""));
@@ -154,7 +156,7 @@
           return [describe(node, role ?? "clickable", text), ...controls];
         }
       }
-      if (style.display === "table-cell") return [...inner, " "];
+      if (style.display === "table-cell") return [...inner, "\t"];
       const isInline = /^(inline|contents)/.test(style.display) && node.tagName !== "BR";
       return isInline ? inner : [null, ...inner, null]; // null ends a line.
     }
@@ -165,7 +167,7 @@
       else items.push(item, "");
     }
     found.scrolls.push(Math.round(scrollY));
-    return { ...found, items: items.map((item) => (typeof item === "string" ? tidy(item) : item)).filter(Boolean) };
+    return { ...found, items: items.map((item) => (typeof item === "string" ? tidyLine(item) : item)).filter(Boolean) };
   };
 
   /** Returns the element at a point, followed by its ancestors. */
