@@ -46,6 +46,7 @@ PAGES = {
         <tr><td> Mary Ann </td><td>Lee</td><td>New <b>York</b></td></tr>
         <tr><td></td><td>Ann Lee</td><td>York</td></tr>
         <tr><td>Mary</td><td></td><td><button>Edit</button></td></tr>
+        <tr><td><button>Add</button> </td><td><div>Kim</div></td><td>Leeds</td></tr>
         <tr onclick="0"><td>Open</td><td>row</td></tr>
         <tr><td></td><td></td></tr>
     </table>""",

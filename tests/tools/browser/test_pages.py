@@ -109,7 +109,10 @@ async def test_tabs_separate_the_cells_of_a_table_and_nothing_else(browser, app)
             "\tAnn Lee\tYork",
             "Mary",
             "[1] button Edit",
-            "[2] clickable Open row",
+            "[2] button Add",
+            "Kim",
+            "Leeds",
+            "[3] clickable Open row",
         ]
 
 

@@ -156,7 +156,11 @@
           return [describe(node, role ?? "clickable", text), ...controls];
         }
       }
-      if (style.display === "table-cell") return [...inner, "\t"];
+      if (style.display === "table-cell") {
+        // After a control or a block, a tab would start the next line, and so look like an empty cell.
+        const last = inner.findLast((item) => typeof item !== "string" || item.trim());
+        return typeof last === "object" ? inner : [...inner, "\t"];
+      }
       const isInline = /^(inline|contents)/.test(style.display) && node.tagName !== "BR";
       return isInline ? inner : [null, ...inner, null]; // null ends a line.
     }
