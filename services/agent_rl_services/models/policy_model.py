@@ -91,14 +91,17 @@ class PolicyModel:
         if not self.cpu_speedups or (self.dtype == torch.bfloat16 and not has_bfloat16()):
             return
         layers = plain_decoder_layers(self.module) if self.tree_attention else []
-        expected = self.last_logits(_TEST_TOKENS) if layers and not self.has_fused_layers else None
+        expected = self._test_logits() if layers and not self.has_fused_layers else None
         speed_up_linear_layers(self.module, self.dtype, self.module.get_output_embeddings())
         speed_up_decoder_layers(layers, self.dtype)
         if expected is None:
             return
         hook = self.module.get_input_embeddings().register_forward_hook(lambda _, __, embeddings: embeddings.float())
         try:
-            self.require_close(self.last_logits(_TEST_TOKENS), expected)
+            # A model can amplify rounding at one position, but a wrong layer changes every position.
+            actual = self._test_logits()
+            closest = ((actual - expected).norm(dim=1) / expected.norm(dim=1)).argmin()
+            self.require_close(actual[closest], expected[closest])
         except Exception as error:  # A later transformers may compute something else under the same names.
             logger.warning("The faster decoder layers do not support this model (%s).", describe(error))
             hook.remove()
@@ -106,6 +109,11 @@ class PolicyModel:
                 del layer.forward, layer.fused
         else:
             self.has_fused_layers = True
+
+    def _test_logits(self) -> Tensor:
+        """Return the logits at the last three test tokens, which have enough context to depend on the attention."""
+        attention = self.attention_for(TokenTree.of([_TEST_TOKENS]).segments)
+        return self.logits(_TEST_TOKENS, range(len(_TEST_TOKENS))[-3:], attention)
 
     def enable_gradient_checkpointing(self, above_tokens: int = 0) -> None:
         """Recompute activations in the backward pass, for forward passes of more than `above_tokens` tokens.

@@ -72,3 +72,14 @@ def test_a_layer_that_computes_something_else_under_a_known_name_is_left_alone(t
     policy_model.speed_up()
     torch.testing.assert_close(policy_model.last_logits([7, 8, 9]), expected)
     assert "faster decoder layers do not support" in caplog.text
+
+
+@pytest.mark.parametrize(("positions", "is_fused"), [([5], True), ([3, 4, 5], False)])
+def test_the_fused_layers_are_kept_if_only_one_position_differs(tiny_model, monkeypatch, positions, is_fused):
+    policy_model = load_policy_model(ModelSettings(name=tiny_model()))
+    kind = type(policy_model.module.get_decoder().layers[0].mlp)
+    scale = torch.ones(6, 1)
+    scale[positions] = 2
+    monkeypatch.setattr(kind, "forward", lambda self, states, stock=kind.forward: scale * stock(self, states))
+    policy_model.speed_up()
+    assert policy_model.has_fused_layers == is_fused
