@@ -50,6 +50,13 @@ PAGES = {
         <tr onclick="0"><td>Open</td><td>row</td></tr>
         <tr><td></td><td></td></tr>
     </table>""",
+    "/folders": """
+        <button aria-expanded=false>Menu</button><button aria-expanded=true>Filters</button>
+        <details><summary>Help</summary>Ask us.</details><div hidden=until-found style='height: 2em'>Unseen</div>
+        <ul><li>
+            <span onclick="letters.hidden = !letters.hidden">Letters</span><button>Delete</button>
+            <ul id=letters hidden><li><span onclick="0">Draft</span></li></ul>
+        </li><li><span onclick="0">Notes</span></li></ul>""",
     "/account": """
         <label><input type=checkbox>Gifts</label><a href=/logout>Log out</a><a href=/other>Other</a>
         <button onclick="fetch('/logout').then(() => (this.innerText = 'Goodbye'))">Leave quietly</button>

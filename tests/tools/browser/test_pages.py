@@ -116,6 +116,27 @@ async def test_tabs_separate_the_cells_of_a_table_and_nothing_else(browser, app)
         ]
 
 
+async def test_a_control_that_opens_says_whether_it_is_open(browser, app):
+    async with browser(origins=[app.url], actions=["click"]) as episode, episode(url="/folders") as player:
+        assert player.first.text.splitlines()[1:-1] == [
+            "[1] button Menu (collapsed)",
+            "[2] button Filters (expanded)",
+            "[3] button Help (collapsed)",
+            "[4] clickable Letters (collapsed)",
+            "[5] button Delete",
+            "[6] clickable Notes",
+        ]
+        await player.click(element="Help")
+        assert (await player.click(element="Letters")).text.splitlines()[3:] == [
+            "[3] button Help (expanded)",
+            "Ask us.",
+            "[4] clickable Letters (expanded)",
+            "[5] button Delete",
+            "[6] clickable Draft",
+            "[7] clickable Notes",
+        ]
+
+
 async def test_solving_another_miniwob_page_earns_nothing(browser):
     async with browser(settle_s=0) as episode, episode(miniwob="login-user") as player:
         await player.navigate(url="click-test.html")

@@ -84,16 +84,28 @@
     return names.map(tidy).find(Boolean) ?? "";
   }
 
+  /** Returns whether a control has opened what it holds, or undefined if it is not one that opens. */
+  function isExpanded(field, role) {
+    const stated = field.getAttribute("aria-expanded");
+    if (stated === "true" || stated === "false") return stated === "true";
+    if (field.tagName === "SUMMARY") return field.parentElement.open;
+    // A tree without ARIA attributes is made of nested lists, and only an icon tells an open folder from a closed one.
+    const sublist = role === "clickable" ? field.closest("li")?.querySelector(":scope > :is(ul, ol)") : null;
+    return sublist?.checkVisibility({ visibilityProperty: true });
+  }
+
   function describe(element, role, text) {
     const field = fieldOf(element);
     const says = (state) => field.getAttribute(`aria-${state}`) === "true";
     const options = role === "select" ? [...field.options] : [];
     const takesText = agent.takesText(field);
     const chosen = options.filter((option) => option.selected).map((option) => tidy(option.label));
+    const expanded = isExpanded(field, role);
     const states = {
       checked: field.checked || says("checked") || says("pressed"),
       selected: says("selected"),
-      expanded: says("expanded") || (field.tagName === "SUMMARY" && field.parentElement.open),
+      expanded,
+      collapsed: expanded === false,
       disabled: field.matches(":disabled") || says("disabled"),
       focused: field === agent.focused(),
     };
@@ -146,8 +158,10 @@
       const labelled = node.tagName === "LABEL" && !role && (node.control ?? node.nextElementSibling);
       const isName = labelled && labelsOf(labelled).includes(node);
       const isVisible = style.visibility === "visible";
+      // Text that is directly inside these still has a box on screen, though it is not drawn.
+      const hidesText = node.matches("details:not([open])") || style.contentVisibility === "hidden";
       const children = node.matches("select, textarea") ? [] : [...childrenOf(node)];
-      const inner = children.flatMap((child) => walk(child, isVisible && !isName));
+      const inner = children.flatMap((child) => walk(child, isVisible && !isName && !hidesText));
       if (node.tagName === "IMG" && node.alt && isSeen()) inner.push(` ${tidy(node.alt)} `);
       const controls = inner.filter((item) => item && typeof item === "object");
       if (role || (!controls.length && looksClickable(node, style))) {
