@@ -10,8 +10,9 @@ import pytest
 
 from agent_rl.tasks.reader import read_tasks
 from agent_rl_proto.errors import UserError
-from agent_rl_proto.records import Ending
+from agent_rl_proto.records import CallStatus, Ending
 from agent_rl_services.chat.seats import seen_by
+from agent_rl_tools.standard.game import Setup
 from tests.support.outside import require
 
 pytestmark = pytest.mark.outside
@@ -149,6 +150,67 @@ async def test_textarena(games):
         finished = await arena.play(noughts, first_free_cell)
         assert (finished.reason, "invalid" in " ".join(replies(finished))) == ("done", False)
         assert finished.success == (finished.total_reward == 1)
+
+
+def walk_the_lake(task):
+    """Return the shortest way to the goal, by a breadth-first search in the package's own table of transitions."""
+    import gymnasium
+
+    table = gymnasium.make("FrozenLake-v1", desc=lake_map(task), is_slippery=False).unwrapped.P
+    ways = [(0, [])]
+    for cell, moves in ways:
+        for action, move in enumerate(["left", "down", "right", "up"]):
+            ((_, following, reward, done),) = table[cell][action]
+            if reward:
+                return [*moves, move]
+            if not done and following not in dict(ways):
+                ways.append((following, [*moves, move]))
+    raise AssertionError("the map has no way to the goal")
+
+
+def lake_map(task):
+    from agent_rl_tools.standard.gymnasium import random_map
+
+    return random_map(Setup(task, "gymnasium"))
+
+
+async def test_frozen_lake(games):
+    async with games("gymnasium://FrozenLake-v1?size=5&is_slippery=false", rollout__max_turns=20) as lakes:
+        tasks = lakes.train[:8]
+        won = [await lakes.play(task, *walk_the_lake(task)) for task in tasks]
+        assert [(episode.success, episode.total_reward, episode.reason) for episode in won] == [(True, 1, "done")] * 8
+        assert all(len({turn.state for turn in episode.turns}) == len(episode.turns) >= 8 for episode in won)
+
+        task = next(task for task in lakes.train if lake_map(task)[0][1] == "H")
+        fell = await lakes.play(task, "jump", "Up.", "right")
+        assert replies(fell)[:3] == ["left: wall, down: ice, right: hole, up: wall"] * 3
+        assert [turn.calls[0].status for turn in fell.turns] == [CallStatus.ERROR, CallStatus.OK, CallStatus.OK]
+        assert (fell.ending, fell.success, fell.total_reward) == (Ending.TERMINATED, False, 0)
+        stalled = await lakes.play(task, "left")
+        assert (stalled.reason, stalled.success, stalled.total_reward) == ("max_turns", False, 0)
+
+
+async def test_the_splits_of_frozen_lake_share_no_map_even_if_maps_are_few(games):
+    source = "gymnasium://FrozenLake-v1?size=3&count=100"
+    async with games(source) as lakes:
+        splits = [lakes.train, lakes.held_out, read_tasks(f"{source}&split=validation").tasks]
+    maps = [{tuple(lake_map(task)) for task in split} for split in splits]
+    assert 3 < sum(map(len, maps)) == len(set.union(*maps)) < 100
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("Taxi-v3", "only Gymnasium game"),
+        ("FrozenLake-v1?size=2", "'size' must be a whole number of at least 3"),
+        ("FrozenLake-v1?p=1", "'p' at least 0.5 and below 1"),
+        ("FrozenLake-v1?is_slipery=false", "is_slipery"),
+    ],
+)
+async def test_a_wrong_option_of_frozen_lake_is_named(games, source, message):
+    with pytest.raises(UserError, match=message):
+        async with games(f"gymnasium://{source}"):
+            pass
 
 
 async def test_reasoning_gym(games, tmp_path):

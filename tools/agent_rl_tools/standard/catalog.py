@@ -49,6 +49,11 @@ _ADVENTURE = {
     "solver": "gold",
 }
 _PUZZLE = {"system_prompt": "End your reply with the final answer, between <answer> and </answer>.", "solver": "gold"}
+_LAKE = {
+    "system_prompt": "You cross a frozen lake to the goal in its bottom right corner. Do not step into a hole. "
+    "Reply with one word: left, down, right or up.",
+    "max_turns": 30,
+}
 _SELF_LIMITING = {"max_turns": 100}
 
 PACKAGES = {
@@ -58,6 +63,7 @@ PACKAGES = {
         Package("textworld-express", _ADVENTURE | {"max_turns": 50}, seeds_per_split=10_000),
         Package("gem", _SELF_LIMITING),
         Package("textarena", _SELF_LIMITING),
+        Package("gymnasium", _LAKE),
         Package("reasoning-gym", _PUZZLE),
         Package("openenv", {"max_turns": 20}),
     )
