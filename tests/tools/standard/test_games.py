@@ -10,7 +10,7 @@ import pytest
 
 from agent_rl.tasks.reader import read_tasks
 from agent_rl_proto.errors import UserError
-from agent_rl_proto.records import CallStatus, Ending
+from agent_rl_proto.records import Ending
 from agent_rl_services.chat.seats import seen_by
 from agent_rl_tools.standard.game import Setup
 from tests.support.outside import require
@@ -184,7 +184,7 @@ async def test_frozen_lake(games):
         task = next(task for task in lakes.train if lake_map(task)[0][1] == "H")
         fell = await lakes.play(task, "jump", "Up.", "right")
         assert replies(fell)[:3] == ["left: wall, down: ice, right: hole, up: wall"] * 3
-        assert [turn.calls[0].status for turn in fell.turns] == [CallStatus.ERROR, CallStatus.OK, CallStatus.OK]
+        assert [turn.next_state for turn in fell.turns] == ["0,0", "0,0", "0,1"]
         assert (fell.ending, fell.success, fell.total_reward) == (Ending.TERMINATED, False, 0)
         stalled = await lakes.play(task, "left")
         assert (stalled.reason, stalled.success, stalled.total_reward) == ("max_turns", False, 0)
