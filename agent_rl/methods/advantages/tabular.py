@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, FiniteFloat
 
 from agent_rl.methods.advantages.base import Advantages, Groups, turn_rewards
 from agent_rl.methods.advantages.turn import canonical_call, state_keys
@@ -46,13 +46,17 @@ def tabular_q(groups: Groups, gamma: _Discount = 0.9) -> Advantages:
 
 
 @method("advantage", traits=["compares_groups"], reward_granularity="turns")
-def batch_td(groups: Groups, gamma: _Discount = 0.9) -> Advantages:
+def batch_td(groups: Groups, gamma: _Discount = 0.9, initial_value: FiniteFloat | None = None) -> Advantages:
     """Gives each turn its Q value from batch TD(0) on its group, minus that of the others' turns in the same state.
 
     Q(s, a) is the mean of r + gamma * V(s') over the turns that took a in s, and V(s) is the mean Q of the turns in s.
     So a good action is not blamed for a later mistake that only its own episode made. In a state that no other episode
     reached, the baseline is gamma * V(s), the value of wasting a turn.
+
+    With `initial_value`, V(s) also counts one imaginary turn that has this value. If it is optimistic, a group with no
+    success still prefers a move to a new state to a wasted turn, and both to ending the episode with no reward.
     """
+    prior = [] if initial_value is None else [initial_value]
     advantages = {}
     for group in groups:
         if len(group) == 1:
@@ -61,7 +65,7 @@ def batch_td(groups: Groups, gamma: _Discount = 0.9) -> Advantages:
         nodes = nodes_of(group)
         paths = [dict(zip(nodes[episode.id], _transitions(episode), strict=True)) for episode in group]
         sampled = {node: step for path in paths for node, step in path.items()}  # A fork's copies count once.
-        action_values, values = _q_iteration(list(sampled.values()), gamma, statistics.fmean)
+        action_values, values = _q_iteration(list(sampled.values()), gamma, statistics.fmean, prior)
         for episode, own in zip(group, paths, strict=True):
             gains = []
             for node, step in own.items():
@@ -112,25 +116,29 @@ def _state_at_turn_limit(episode: Episode) -> str | None:
 
 
 def _q_iteration(
-    transitions: Sequence[_Transition], gamma: float, backup: Callable[[list[float]], float]
+    transitions: Sequence[_Transition],
+    gamma: float,
+    backup: Callable[[list[float]], float],
+    prior: Sequence[float] = (),
 ) -> tuple[dict[tuple[str, str], float], dict[str | None, float]]:
     """Return Q by state and action, and V by state.
 
-    V is the `backup` of the Q values of a state's turns. A state in which no turn was taken is worth 0.
+    V is the `backup` of `prior` and the Q values of a state's turns. A state that has neither is worth 0.
     """
     outcomes = defaultdict(list)
     for step in transitions:
         outcomes[step.state, step.action].append(step)
+    states = {state for step in transitions for state in (step.state, step.next_state) if state is not None}
     values: dict[str | None, float] = {}
     while True:
         action_values = {
             pair: statistics.fmean(step.reward + gamma * values.get(step.next_state, 0.0) for step in steps)
             for pair, steps in outcomes.items()
         }
-        by_state = defaultdict(list)
+        by_state = {state: list(prior) for state in states}
         for step in transitions:
             by_state[step.state].append(action_values[step.state, step.action])
-        before, values = values, {state: backup(own) for state, own in by_state.items()}
+        before, values = values, {state: backup(own) for state, own in by_state.items() if own}
         change = max(abs(value - before.get(state, 0.0)) for state, value in values.items())
         if not change > _TOLERANCE * max(map(abs, values.values())):
             return action_values, values

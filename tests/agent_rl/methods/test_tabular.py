@@ -1,5 +1,7 @@
 """The advantages from a table of a group's Q values, and the loss that imitates the turns they favor."""
 
+from functools import partial
+
 import pytest
 
 from agent_rl.methods import Batch
@@ -8,6 +10,8 @@ from agent_rl.methods.losses.weighted_sft import crr
 from tests.support.bandit import paying
 from tests.support.builders import episode, step
 from tests.support.stored import offline, store_with, walked
+
+optimistic_td = partial(batch_td, initial_value=1)
 
 
 def path(*moves, **fields):
@@ -75,6 +79,20 @@ def test_batch_td_compares_a_turn_that_has_no_peer_with_a_wasted_turn():
     # In the attic V = (0.5 V + 1) / 2 = 2/3, so waiting there and going there are both worth 1/3.
     found = advantages(alone, path(("hall", "quit", 0)), method=batch_td)
     assert found == [pytest.approx([1 / 3, 0, 2 / 3]), pytest.approx([-1 / 3])]
+
+
+def test_an_optimistic_initial_value_ranks_the_failures_of_a_group_by_how_long_they_went_on():
+    fell, went_on = path(("shore", "hole", 0)), path(("shore", "ice", 0), ("lake", "hole", 0))
+    assert advantages(fell, went_on, method=batch_td) == [[0], [0, 0]]
+    # On the lake V = (1 + 0) / 2, so going there is worth 1/4, and so is wasting a turn there.
+    assert advantages(fell, went_on, method=optimistic_td) == [[-0.25], [0.25, -0.25]]
+
+
+def test_an_optimistic_initial_value_prefers_a_new_state_to_a_wasted_turn():
+    stayed, left = (path(("shore", action, 0), reason="max_turns") for action in ("wait", "ice"))
+    stayed.turns[0].next_state, left.turns[0].next_state = "shore", "lake"
+    # Leaving is worth 1/2. On the shore V = (1 + 1/2 + V/2) / 3 = 3/5, so waiting is worth 3/10.
+    assert advantages(stayed, left, method=optimistic_td) == [pytest.approx([-0.2]), pytest.approx([0.2])]
 
 
 def test_stalling_until_the_turn_limit_earns_a_final_reward_only_once():
