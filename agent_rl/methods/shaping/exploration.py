@@ -16,7 +16,10 @@ from agent_rl_proto.records import Episode
     "earns nothing.",
 )
 def discovery_bonus(groups: Groups, bonus: NonNegativeFloat = 0.05) -> Shaped:
-    """In a group with no success, adds `bonus` to each turn that leads to a state key that is new to its episode."""
+    """In a group with no success, adds `bonus` to each turn that leads to a state key that is new to its episode.
+
+    A turn that ends the episode gets none, or the policy would learn to lose instead of trying again.
+    """
     return {
         episode.id: _with_bonus(episode, 0.0 if any(other.success for other in group) else bonus)
         for group in groups
@@ -29,6 +32,6 @@ def _with_bonus(episode: Episode, bonus: float) -> list[float]:
     rewards = []
     for turn, reward in zip(episode.turns, turn_rewards(episode), strict=True):
         seen.add(turn.state)
-        rewards.append(reward + bonus * (turn.next_state not in seen))
+        rewards.append(reward + bonus * (turn.next_state not in seen and not turn.done))
         seen.add(turn.next_state)
     return rewards

@@ -45,6 +45,12 @@ def test_only_the_first_visit_to_a_state_earns_the_bonus():
     assert shaped_rewards(returning, ending, walk(None, None)) == [[0.25, 0, 0, 0, -0.75], [0.25, 0], [0]]
 
 
+def test_losing_is_not_a_discovery():
+    lost = walk("dialog", "menu", "game over")
+    lost.turns[-1].done = True
+    assert shaped_rewards(lost, walk("dialog", "menu", "menu")) == [[0.25, 0], [0.25, 0]]
+
+
 def test_a_group_with_a_success_gets_no_bonus():
     assert shaped_rewards(walk(*"abc"), walk(*"ad", reward=1, success=True)) == [[0, 0], [1]]
 
