@@ -57,6 +57,13 @@ PAGES = {
             <span onclick="letters.hidden = !letters.hidden">Letters</span><button>Delete</button>
             <ul id=letters hidden><li><span onclick="0">Draft</span></li></ul>
         </li><li><span onclick="0">Notes</span></li></ul>""",
+    "/closed": """
+        <p>An <span hidden=until-found>inline</span> word</p>
+        <details><summary>Help</summary><div style="display: contents">Unseen</div></details>
+        <ul><li>
+            <span onclick="0">Letters</span> <span onclick="0">Delete</span>
+            <ul hidden=until-found><li>Draft</li></ul>
+        </li><li><span onclick="0">Notes</span><ul><span onclick="0">More</span></ul></li></ul>""",
     "/account": """
         <label><input type=checkbox>Gifts</label><a href=/logout>Log out</a><a href=/other>Other</a>
         <button onclick="fetch('/logout').then(() => (this.innerText = 'Goodbye'))">Leave quietly</button>

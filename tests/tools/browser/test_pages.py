@@ -137,6 +137,18 @@ async def test_a_control_that_opens_says_whether_it_is_open(browser, app):
         ]
 
 
+async def test_only_what_is_really_closed_is_hidden_or_marked(browser, app):
+    async with browser(origins=[app.url]) as episode, episode(url="/closed") as player:
+        assert player.first.text.splitlines()[1:-1] == [
+            "An inline word",
+            "[1] button Help (collapsed)",
+            "[2] clickable Letters (collapsed)",
+            "[3] clickable Delete",
+            "[4] clickable Notes (expanded)",
+            "[5] clickable More",
+        ]
+
+
 async def test_solving_another_miniwob_page_earns_nothing(browser):
     async with browser(settle_s=0) as episode, episode(miniwob="login-user") as player:
         await player.navigate(url="click-test.html")

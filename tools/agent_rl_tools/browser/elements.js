@@ -37,6 +37,8 @@
     const box = element.getBoundingClientRect();
     return box.width > 1 && box.height > 1 && element.checkVisibility({ visibilityProperty: true });
   };
+  /** Returns whether `content-visibility` hides what an element holds. It has no effect on an inline element. */
+  const hidesContents = (style) => style.contentVisibility === "hidden" && !["inline", "contents"].includes(style.display);
   agent.focused = () => {
     let element = document.activeElement;
     while (element && rootOf(element)?.activeElement) element = rootOf(element).activeElement;
@@ -90,8 +92,10 @@
     if (stated === "true" || stated === "false") return stated === "true";
     if (field.tagName === "SUMMARY") return field.parentElement.open;
     // A tree without ARIA attributes is made of nested lists, and only an icon tells an open folder from a closed one.
-    const sublist = role === "clickable" ? field.closest("li")?.querySelector(":scope > :is(ul, ol)") : null;
-    return sublist?.checkVisibility({ visibilityProperty: true });
+    const item = role === "clickable" ? field.closest("li") : null;
+    const sublist = item?.querySelector(":scope > :is(ul, ol)");
+    if (!sublist || sublist.contains(field) || !tidy(item.textContent).startsWith(tidy(field.textContent))) return undefined;
+    return sublist.checkVisibility({ visibilityProperty: true }) && !hidesContents(getComputedStyle(sublist));
   }
 
   function describe(element, role, text) {
@@ -139,7 +143,7 @@
       return box.bottom > 0 && box.top < innerHeight && box.right > 0 && box.left < innerWidth;
     }
 
-    function walk(node, showsText) {
+    function walk(node, showsText, isClosed = false) {
       if (node.nodeType === Node.TEXT_NODE) {
         if (!node.data.trim()) return [" "];
         range.selectNodeContents(node);
@@ -148,7 +152,8 @@
       }
       if (node.nodeType !== Node.ELEMENT_NODE || node.inert || (skip && node.matches(skip))) return [];
       const style = getComputedStyle(node);
-      if (style.display !== "contents" && !node.checkVisibility()) return [];
+      // An element with `display: contents` has no box, so only its parent tells whether it is drawn.
+      if (style.display === "contents" ? isClosed && node.tagName !== "SUMMARY" : !node.checkVisibility()) return [];
       if (node.scrollTop) found.scrolls.push(Math.round(node.scrollTop));
       const isSeen = () => isShown(node) && isOnScreen(node.getBoundingClientRect());
       if (node.tagName === "IFRAME" || node.tagName === "FRAME") {
@@ -159,9 +164,9 @@
       const isName = labelled && labelsOf(labelled).includes(node);
       const isVisible = style.visibility === "visible";
       // Text that is directly inside these still has a box on screen, though it is not drawn.
-      const hidesText = node.matches("details:not([open])") || style.contentVisibility === "hidden";
+      const hidesText = node.matches("details:not([open])") || hidesContents(style);
       const children = node.matches("select, textarea") ? [] : [...childrenOf(node)];
-      const inner = children.flatMap((child) => walk(child, isVisible && !isName && !hidesText));
+      const inner = children.flatMap((child) => walk(child, isVisible && !isName && !hidesText, hidesText));
       if (node.tagName === "IMG" && node.alt && isSeen()) inner.push(` ${tidy(node.alt)} `);
       const controls = inner.filter((item) => item && typeof item === "object");
       if (role || (!controls.length && looksClickable(node, style))) {
