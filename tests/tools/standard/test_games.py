@@ -191,20 +191,22 @@ async def test_frozen_lake(games):
 
 
 async def test_the_splits_of_frozen_lake_share_no_map_even_if_maps_are_few(games):
-    source = "gymnasium://FrozenLake-v1?size=3&count=100"
+    source = "gymnasium://FrozenLake-v1?size=4&p=0.9&count=100"
     async with games(source) as lakes:
         splits = [lakes.train, lakes.held_out, read_tasks(f"{source}&split=validation").tasks]
     maps = [{tuple(lake_map(task)) for task in split} for split in splits]
-    assert 3 < sum(map(len, maps)) == len(set.union(*maps)) < 100
+    assert 3 < sum(map(len, maps)) == len(set.union(*maps)) < 200
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("Taxi-v3", "only Gymnasium game"),
-        ("FrozenLake-v1?size=2", "'size' must be a whole number of at least 3"),
-        ("FrozenLake-v1?p=1", "'p' at least 0.5 and below 1"),
-        ("FrozenLake-v1?is_slipery=false", "is_slipery"),
+        ("Taxi-v3", "only supported Gymnasium game"),
+        ("FrozenLake-v1?size=3", "'size' must be a whole number of at least 4"),
+        ("FrozenLake-v1?p=1", "'p' from 0.6 to 0.9"),
+        ("FrozenLake-v1?is_slipery=false", "'is_slipery' is not supported"),
+        ("FrozenLake-v1?map_name=4x4", "'map_name' is not supported"),
+        ("FrozenLake-v1?is_slippery=no", "'is_slippery' must be true or false"),
     ],
 )
 async def test_a_wrong_option_of_frozen_lake_is_named(games, source, message):

@@ -17,7 +17,6 @@ _GAME = "FrozenLake-v1"
 _MOVES = {"left": (0, -1), "down": (1, 0), "right": (0, 1), "up": (-1, 0)}
 """Each move's change of row and column, in the order of the package's action numbers."""
 _CELLS = {"S": "ice", "F": "ice", "H": "hole", "G": "goal"}
-_MAPS_TO_TRY = 100
 
 
 class FrozenLake(Environment):
@@ -26,11 +25,15 @@ class FrozenLake(Environment):
     def open(self, task: Task, seed: int) -> ToolResult:
         setup = Setup(task, "gymnasium")
         if setup.game != _GAME:
-            raise ValueError(f"'{setup.game}' is not supported. The only Gymnasium game that has a text is {_GAME}")
+            raise ValueError(f"'{setup.game}' is not supported. The only supported Gymnasium game is {_GAME}")
         self._reward = setup.choose("reward", "package", "win")
-        rows = random_map(setup)
+        is_slippery, rows = setup.choose("is_slippery", True, False), random_map(setup)
+        if unknown := next(iter(setup.options), None):
+            raise ValueError(f"the option '{unknown}' is not supported. {_GAME} takes 'size', 'p' and 'is_slippery'")
         self._cells = {(r, c): _CELLS[letter] for r, row in enumerate(rows) for c, letter in enumerate(row)}
-        self._game, self._size = gymnasium.make(_GAME, desc=rows, **setup.options), len(rows)
+        # The package's limit on steps is turned off, since it would end a game that `rollout.max_turns` only truncates.
+        self._game = gymnasium.make(_GAME, desc=rows, is_slippery=is_slippery, max_episode_steps=-1)
+        self._size = len(rows)
         self._position = divmod(self._game.reset(seed=setup.seed)[0], self._size)
         return self._result()
 
@@ -40,9 +43,9 @@ class FrozenLake(Environment):
         move = first_command(text)
         if move not in _MOVES:
             return self._result(is_error=True)
-        cell, reward, terminated, truncated, _ = self._game.step(list(_MOVES).index(move))
+        cell, reward, terminated, _, _ = self._game.step(list(_MOVES).index(move))
         self._position = divmod(cell, self._size)
-        return self._result(float(reward) if self._reward == "package" else None, done=terminated or truncated)
+        return self._result(float(reward) if self._reward == "package" else None, done=terminated)
 
     def score(self, ending: Ending, final_text: str | None) -> dict[str, float]:
         return final_rewards(self._cells[self._position] == "goal", self._reward)
@@ -60,12 +63,11 @@ def environment(entry: str) -> type[Environment]:
 
 def random_map(setup: Setup) -> list[str]:
     """Return the rows of a task's map. Seeds often give the same map, so its hash decides which split may have it."""
-    size, frozen_share = setup.options.pop("size", 8), setup.options.pop("p", 0.8)
-    if type(size) is not int or size < 3 or not isinstance(frozen_share, float) or not 0.5 <= frozen_share < 1:
-        raise ValueError("the option 'size' must be a whole number of at least 3, and 'p' at least 0.5 and below 1")
+    size, p_frozen = setup.options.pop("size", 8), setup.options.pop("p", 0.8)
+    if type(size) is not int or size < 4 or not isinstance(p_frozen, float) or not 0.6 <= p_frozen <= 0.9:
+        raise ValueError("the option 'size' must be a whole number of at least 4, and 'p' from 0.6 to 0.9")
     split, seeds = setup.seed // PACKAGES["gymnasium"].seeds_per_split % len(SPLITS), random.Random(setup.seed)
-    for _ in range(_MAPS_TO_TRY):
-        rows = generate_random_map(size, frozen_share, seeds.getrandbits(64))
+    while True:
+        rows = generate_random_map(size, p_frozen, seeds.getrandbits(64))
         if hashlib.sha256("".join(rows).encode()).digest()[0] % len(SPLITS) == split:
             return rows
-    raise ValueError("these options give too few different maps for three splits. Raise 'size' or lower 'p'")
