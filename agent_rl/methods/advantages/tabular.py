@@ -53,8 +53,8 @@ def batch_td(groups: Groups, gamma: _Discount = 0.9, initial_value: FiniteFloat 
     So a good action is not blamed for a later mistake that only its own episode made. In a state that no other episode
     reached, the baseline is gamma * V(s), the value of wasting a turn.
 
-    With `initial_value`, V(s) also counts one imaginary turn that has this value. If it is optimistic, a group with no
-    success still prefers a move to a new state to a wasted turn, and both to ending the episode with no reward.
+    With `initial_value`, V(s) also counts one imaginary turn that has this value. If it is positive, even a group
+    with no success prefers a move that goes on to one that ends the episode with no reward.
     """
     prior = [] if initial_value is None else [initial_value]
     advantages = {}
