@@ -64,6 +64,18 @@ def simonsays(options: Options) -> Result:
     return _against_grpo(runs, "after", grpo) | {"turn": _against_grpo(train("turn"), "after", grpo)}
 
 
+def frozen_lake(options: Options) -> Result:
+    """Give `batch_td` groups of half the size that `grpo` has. `grpo` also runs with that size, as a control."""
+
+    def train(advantage: str, group_size: int, *keys: str) -> list[RunDir]:
+        keys = (f"learn.advantage={advantage}", f"rollout.group_size={group_size}", *keys)
+        return options.train(f"frozen-lake/{advantage}-{group_size}", HERE / "learning_frozen_lake.toml", *keys)
+
+    runs = train("batch_td", 4, "learn.advantage_params.gamma=0.85", "learn.advantage_params.initial_value=0.3")
+    grpo = train("grpo", 8)
+    return _against_grpo(runs, "after", grpo) | {"grpo_half": _against_grpo(train("grpo", 4), "after", grpo)}
+
+
 def batch_td(options: Options) -> Result:
     """Compare the runs of `textworld`, half way through, with whole runs of the same recipe that use `grpo`."""
     grpo = _train_quests(options, "batch-td/grpo", "learn.advantage=grpo", "learn.max_minutes=40")
@@ -101,6 +113,7 @@ EXPERIMENTS: dict[str, Callable[[Options], Result]] = {
     "textworld": textworld,
     "turn-credit": turn_credit,
     "simonsays": simonsays,
+    "frozen-lake": frozen_lake,
     "batch-td": batch_td,
     "xquad": xquad,
     "mixed": mixed,
