@@ -60,11 +60,12 @@ openenv: .venv-openenv/.ready
 	$(UV) --python .venv-openenv fastapi==0.170.4 fastmcp==3.4.18 jsonschema requests uvicorn websockets
 	touch $@
 
+# verifiers 0.4 imports a name that renderers 0.5 removed.
 verifiers: .venv-verifiers/.ready
 .venv-verifiers/.ready:
 	$(PYTHON) -m venv .venv-verifiers
 	.venv-verifiers/bin/pip install --quiet uv==0.14.0
-	$(UV) --python .venv-verifiers verifiers==0.4.0
+	$(UV) --python .venv-verifiers verifiers==0.4.0 renderers==0.4.1
 	touch $@
 
 lint: $(READY)
