@@ -49,7 +49,7 @@ vllm: .venv-vllm/.ready
 # The standard environments, for their tests. They are not in the `dev` extra, since some need a C compiler or x86-64.
 environments: .venv/.environments openenv verifiers
 .venv/.environments: $(READY)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[gem,gymnasium,reasoning-gym,textarena,textworld,textworld-express]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[gem,gymnasium,popgym,reasoning-gym,textarena,textworld,textworld-express]'
 	touch $@
 
 # An OpenEnv server and verifiers each pin a release of mcp that conflicts with ours. The server runs without Gradio.

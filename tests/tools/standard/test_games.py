@@ -4,6 +4,7 @@ import asyncio
 import re
 import shutil
 from dataclasses import replace
+from itertools import pairwise
 
 import psutil
 import pytest
@@ -196,6 +197,45 @@ async def test_the_splits_of_frozen_lake_share_no_map_even_if_maps_are_few(games
         splits = [lakes.train, lakes.held_out, read_tasks(f"{source}&split=validation").tasks]
     maps = [{tuple(lake_map(task)) for task in split} for split in splits]
     assert 3 < sum(map(len, maps)) == len(set.union(*maps)) < 200
+
+
+async def test_higher_lower(games):
+    def against_the_card(episode):
+        return "Higher." if int(replies(episode)[-1].removeprefix("Card: ")) < 7 else "lower"
+
+    async with games(["popgym://HigherLowerEasy?count=2", "popgym://HigherLowerHard?count=1"]) as decks:
+        task = decks.train[0]
+        won = await decks.play(task, against_the_card)
+        cards = [int(reply.removeprefix("Card: ")) for reply in replies(won)]
+        assert sorted(cards) == sorted([*range(1, 14)] * 4)
+        expected = [(a != b) * (1 if (b > a) == (a < 7) else -1) / 52 for a, b in pairwise(cards)]
+        assert [turn.reward for turn in won.turns] == pytest.approx(expected)
+        assert (won.success, won.reason, len({turn.state for turn in won.turns})) == (True, "done", 51)
+
+        illegal = await decks.play(task, "maybe")
+        assert (illegal.success, illegal.total_reward) == (False, pytest.approx(-51 / 52))
+        assert replies(illegal) == replies(won) != replies(await decks.play(decks.train[1], "lower"))
+        longest = await decks.play(decks.train[2], against_the_card)
+        assert (longest.success, longest.reason, len(longest.turns)) == (True, "done", 155)
+
+        task.data["options"] = {"reward": "win"}
+        paid_once = await decks.play(task, against_the_card)
+        assert (paid_once.total_reward, any(turn.reward for turn in paid_once.turns)) == (1, False)
+
+    async with games("popgym://HigherLowerEasy", rollout__max_turns=40) as decks:
+        unfinished = await decks.play(decks.train[0], against_the_card)
+        assert (unfinished.success, unfinished.total_reward) == (False, pytest.approx(sum(expected[:40]) - 11 / 52))
+        assert sum(expected[:40]) > 0
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("BattleshipEasy", "supported POPGym games are"), ("HigherLowerEasy?num_decks=2", "'num_decks' is not supported")],
+)
+async def test_a_wrong_game_or_option_of_popgym_is_named(games, source, message):
+    with pytest.raises(UserError, match=message):
+        async with games(f"popgym://{source}"):
+            pass
 
 
 @pytest.mark.parametrize(

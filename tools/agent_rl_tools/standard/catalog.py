@@ -54,6 +54,11 @@ _LAKE = {
     "Reply with one word: left, down, right or up.",
     "max_turns": 30,
 }
+_CARDS = {
+    "system_prompt": "Cards from 1 to 13 are drawn from a shuffled deck. Guess whether the next card is higher or "
+    "lower than this one. Reply with one word: higher or lower.",
+    "max_turns": 155,
+}
 _SELF_LIMITING = {"max_turns": 100}
 
 PACKAGES = {
@@ -64,6 +69,7 @@ PACKAGES = {
         Package("gem", _SELF_LIMITING),
         Package("textarena", _SELF_LIMITING),
         Package("gymnasium", _LAKE),
+        Package("popgym", _CARDS),
         Package("reasoning-gym", _PUZZLE),
         Package("openenv", {"max_turns": 20}),
     )
