@@ -127,6 +127,8 @@ async def test_a_control_that_opens_says_whether_it_is_open(browser, app):
             "[6] clickable Notes",
         ]
         await player.click(element="Help")
+        missing = await player.click(element="Draft")
+        assert missing.text.splitlines()[0] == "There is no such element. It may be inside Menu or Letters."
         assert (await player.click(element="Letters")).text.splitlines()[3:] == [
             "[3] button Help (expanded)",
             "Ask us.",

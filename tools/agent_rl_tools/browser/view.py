@@ -11,6 +11,7 @@ from agent_rl_tools.results import Image
 
 _MAX_CHARACTERS = 300
 _MAX_OPTIONS = 30
+_MAX_HINTS = 10
 _WAYS_TO_NAME = {"name": "{name}", "role and name": "{role} {name}", "role": "{role}"}
 """The parts of a control's line that an agent may use in place of its number, in order of precedence."""
 
@@ -77,7 +78,10 @@ class View:
                 raise ActionError(f"Several elements have that {kind}. Use {' or '.join(named)}.")
             if named:
                 return numbers[named[0]]
-        raise ActionError("There is no such element.")
+        # A menu item or a file is often missing only because what holds it is closed.
+        closed = [self.reference(one) for one in self.controls if one.name and "collapsed" in one.states]
+        hint = f" It may be inside {' or '.join(closed)}." if 0 < len(closed) <= _MAX_HINTS else ""
+        raise ActionError(f"There is no such element.{hint}")
 
     def reference(self, control: Control) -> str:
         """Return the argument that makes `find` return this control: its name if that is unambiguous, or its number."""
