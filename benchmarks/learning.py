@@ -65,15 +65,35 @@ def simonsays(options: Options) -> Result:
 
 
 def frozen_lake(options: Options) -> Result:
-    """Give `batch_td` groups of half the size that `grpo` has. `grpo` also runs with that size, as a control."""
+    params = ["learn.advantage_params.gamma=0.85", "learn.advantage_params.initial_value=0.3"]
+    methods = {"batch_td": ["learn.advantage=batch_td", *params]}
+    return _with_half_groups(options, "frozen-lake", HERE / "learning_frozen_lake.toml", methods)
 
-    def train(advantage: str, group_size: int, *keys: str) -> list[RunDir]:
-        keys = (f"learn.advantage={advantage}", f"rollout.group_size={group_size}", *keys)
-        return options.train(f"frozen-lake/{advantage}-{group_size}", HERE / "learning_frozen_lake.toml", *keys)
 
-    runs = train("batch_td", 4, "learn.advantage_params.gamma=0.85", "learn.advantage_params.initial_value=0.3")
-    grpo = train("grpo", 8)
-    return _against_grpo(runs, "after", grpo) | {"grpo_half": _against_grpo(train("grpo", 4), "after", grpo)}
+def higher_lower(options: Options) -> Result:
+    methods = {
+        "turn": ["learn.advantage=turn", "learn.advantage_params.gamma=0"],
+        "turn-default": ["learn.advantage=turn"],
+    }
+    return _with_half_groups(options, "higher-lower", HERE / "learning_higher_lower.toml", methods)
+
+
+def _with_half_groups(options: Options, name: str, recipe: Path, methods: dict[str, list[str]]) -> Result:
+    """Give each method groups of half the size that `grpo` has. `grpo` also runs with that size, as a control.
+
+    The first method's scores are the experiment's, and the others' are under `NAME_half`.
+    """
+    grpo_keys = ["learn.advantage=grpo"]
+
+    def train(method: str, keys: list[str], group_size: int) -> list[RunDir]:
+        return options.train(f"{name}/{method}-{group_size}", recipe, *keys, f"rollout.group_size={group_size}")
+
+    grpo = train("grpo", grpo_keys, 8)
+    (_, first), *others = (
+        (f"{method}_half", _against_grpo(train(method, keys, 4), "after", grpo))
+        for method, keys in (methods | {"grpo": grpo_keys}).items()
+    )
+    return first | dict(others)
 
 
 def batch_td(options: Options) -> Result:
@@ -114,6 +134,7 @@ EXPERIMENTS: dict[str, Callable[[Options], Result]] = {
     "turn-credit": turn_credit,
     "simonsays": simonsays,
     "frozen-lake": frozen_lake,
+    "higher-lower": higher_lower,
     "batch-td": batch_td,
     "xquad": xquad,
     "mixed": mixed,
