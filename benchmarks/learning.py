@@ -104,7 +104,7 @@ def batch_td(options: Options) -> Result:
 
 def _against_grpo(runs: list[RunDir], tag: str, grpo: list[RunDir]) -> Result:
     over_grpo = compared([(run, "after") for run in grpo], [(run, tag) for run in runs])
-    against = {"half_minus_grpo": over_grpo["gain"], "half_minus_grpo_interval": over_grpo["gain_interval"]}
+    against = {f"half_minus_grpo{end}": over_grpo[f"gain{end}"] for end in ("", "_interval", "_interval_over_seeds")}
     return gain_over_sft(runs) | {"grpo": gain_over_sft(grpo), **against}
 
 
