@@ -89,11 +89,12 @@ def _with_half_groups(options: Options, name: str, recipe: Path, methods: dict[s
         return options.train(f"{name}/{method}-{group_size}", recipe, *keys, f"rollout.group_size={group_size}")
 
     grpo = train("grpo", grpo_keys, 8)
-    (_, first), *others = (
-        (f"{method}_half", _against_grpo(train(method, keys, 4), "after", grpo))
+    halves = {
+        f"{method}_half": _against_grpo(train(method, keys, 4), "after", grpo)
         for method, keys in (methods | {"grpo": grpo_keys}).items()
-    )
-    return first | dict(others)
+    }
+    first = halves.pop(next(iter(halves)))
+    return first | halves
 
 
 def batch_td(options: Options) -> Result:

@@ -3,7 +3,7 @@
 from agent_rl_proto.records import Message
 
 # On a 7, both guesses are equally good, so these teach only the format. `rollout.examples` would start each reply with
-# a label, which doubles the time for sampling.
+# a label, which the policy would then have to sample in every turn.
 _EXAMPLES = [
     Message("user", "Card: 7"),
     Message("assistant", "lower"),

@@ -230,28 +230,20 @@ async def test_higher_lower(games):
 
 @pytest.mark.parametrize(
     ("source", "message"),
-    [("BattleshipEasy", "supported POPGym games are"), ("HigherLowerEasy?num_decks=2", "'num_decks' is not supported")],
-)
-async def test_a_wrong_game_or_option_of_popgym_is_named(games, source, message):
-    with pytest.raises(UserError, match=message):
-        async with games(f"popgym://{source}"):
-            pass
-
-
-@pytest.mark.parametrize(
-    ("source", "message"),
     [
-        ("Taxi-v3", "only supported Gymnasium game"),
-        ("FrozenLake-v1?size=3", "'size' must be a whole number of at least 4"),
-        ("FrozenLake-v1?p=1", "'p' from 0.6 to 0.9"),
-        ("FrozenLake-v1?is_slipery=false", "'is_slipery' is not supported"),
-        ("FrozenLake-v1?map_name=4x4", "'map_name' is not supported"),
-        ("FrozenLake-v1?is_slippery=no", "'is_slippery' must be true or false"),
+        ("gymnasium://Taxi-v3", "only supported Gymnasium game"),
+        ("gymnasium://FrozenLake-v1?size=3", "'size' must be a whole number of at least 4"),
+        ("gymnasium://FrozenLake-v1?p=1", "'p' from 0.6 to 0.9"),
+        ("gymnasium://FrozenLake-v1?is_slipery=false", "'is_slipery' is not supported"),
+        ("gymnasium://FrozenLake-v1?map_name=4x4", "'map_name' is not supported"),
+        ("gymnasium://FrozenLake-v1?is_slippery=no", "'is_slippery' must be true or false"),
+        ("popgym://BattleshipEasy", "supported POPGym games are"),
+        ("popgym://HigherLowerEasy?num_decks=2", "'num_decks' is not supported"),
     ],
 )
-async def test_a_wrong_option_of_frozen_lake_is_named(games, source, message):
+async def test_a_wrong_game_or_option_is_named(games, source, message):
     with pytest.raises(UserError, match=message):
-        async with games(f"gymnasium://{source}"):
+        async with games(source):
             pass
 
 

@@ -34,6 +34,11 @@ class Setup:
             raise ValueError(f"the option '{option}' must be {' or '.join(str(one).lower() for one in values)}")
         return value
 
+    def reject_other_options(self, supported: str) -> None:
+        """Raise if an option has not been taken, for an adapter that passes none to its package."""
+        if unknown := next(iter(self.options), None):
+            raise ValueError(f"the option '{unknown}' is not supported. {self.game} {supported}")
+
 
 def final_rewards(won: bool, reward: str) -> dict[str, float]:
     """Return a finished game's outcome, with its reward if the option `reward` says that only a win pays."""

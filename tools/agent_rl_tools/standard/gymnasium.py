@@ -28,8 +28,7 @@ class FrozenLake(Environment):
             raise ValueError(f"'{setup.game}' is not supported. The only supported Gymnasium game is {_GAME}")
         self._reward = setup.choose("reward", "package", "win")
         is_slippery, rows = setup.choose("is_slippery", True, False), random_map(setup)
-        if unknown := next(iter(setup.options), None):
-            raise ValueError(f"the option '{unknown}' is not supported. {_GAME} takes 'size', 'p' and 'is_slippery'")
+        setup.reject_other_options("takes 'size', 'p' and 'is_slippery'")
         self._cells = {(r, c): _CELLS[letter] for r, row in enumerate(rows) for c, letter in enumerate(row)}
         # The package's limit on steps is turned off, since it would end a game that `rollout.max_turns` only truncates.
         self._game = gymnasium.make(_GAME, desc=rows, is_slippery=is_slippery, max_episode_steps=-1)

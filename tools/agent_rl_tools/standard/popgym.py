@@ -21,8 +21,7 @@ class HigherLower(Environment):
         if setup.game not in _GAMES:
             raise ValueError(f"'{setup.game}' is not supported. The supported POPGym games are {', '.join(_GAMES)}")
         self._reward = setup.choose("reward", "package", "win")
-        if unknown := next(iter(setup.options), None):
-            raise ValueError(f"the option '{unknown}' is not supported. {setup.game} has no options of its own")
+        setup.reject_other_options("has no options of its own")
         self._game = getattr(higher_lower, setup.game)()
         self._turns = self._lead = 0
         return self._result(self._game.reset(seed=setup.seed)[0])
